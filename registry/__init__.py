@@ -1,0 +1,62 @@
+"""Run one function millions of times: durable results, named failures, SQL over the answers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from registry.api.jobs import Jobs
+    from registry.api.registry import Registry
+    from registry.base.backend import Backend, WorkerState
+    from registry.base.errors import ChangedError, IncompleteError, RegistryError
+    from registry.define.specs import grid, groups, rows
+    from registry.dispatch.status import Status
+    from registry.query.table import Table
+    from registry.worker.job import current_job
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Backend",
+    "ChangedError",
+    "IncompleteError",
+    "Jobs",
+    "Registry",
+    "RegistryError",
+    "Status",
+    "Table",
+    "WorkerState",
+    "__version__",
+    "current_job",
+    "grid",
+    "groups",
+    "rows",
+]
+
+# Imported on first use, so that a worker never pays for the driver's modules.
+_HOMES = {
+    "Backend": "base.backend",
+    "ChangedError": "base.errors",
+    "IncompleteError": "base.errors",
+    "Jobs": "api.jobs",
+    "Registry": "api.registry",
+    "RegistryError": "base.errors",
+    "Status": "dispatch.status",
+    "Table": "query.table",
+    "WorkerState": "base.backend",
+    "current_job": "worker.job",
+    "grid": "define.specs",
+    "groups": "define.specs",
+    "rows": "define.specs",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'registry' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"registry.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

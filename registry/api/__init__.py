@@ -1,0 +1,1 @@
+"""Registry and Jobs, which only delegate."""

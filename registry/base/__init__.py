@@ -1,0 +1,1 @@
+"""Errors, units, settings and the Backend interface."""

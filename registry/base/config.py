@@ -1,0 +1,83 @@
+"""A site's settings, from batchreg.toml."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from registry.base.errors import RegistryError, suggest, warn
+from registry.base.resources import parse_resources
+from registry.base.units import to_bytes, to_count, to_flag, to_seconds
+
+KEYS = ("backend", "max_workers", "lost_after", "launch_limit", "logs", "duckdb", "resources", "backends")
+DUCKDB_KEYS = ("threads", "memory")
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path | None = None
+    backend: str = "local"
+    max_workers: int | None = None
+    lost_after: float = 90.0
+    launch_limit: int = 3
+    logs: bool = True
+    duckdb: dict[str, int] = field(default_factory=dict)
+    resources: dict[str, Any] = field(default_factory=dict)  # as written, so that a submit's own can go on top
+    backends: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def load_config() -> Config:
+    path = _find()
+    settings = _read(path) if path else {}
+    if backend := os.environ.get("BATCHREG_BACKEND"):
+        settings["backend"] = backend
+    return Config(path, **settings)
+
+
+def _find() -> Path | None:
+    try:
+        folders = [Path.cwd(), *Path.cwd().parents]
+    except FileNotFoundError:
+        folders = []
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    for folder in [*folders, own / "batchreg", own]:
+        path = folder / "batchreg.toml"
+        try:
+            owners = {path.lstat().st_uid, path.stat().st_uid}
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            continue
+        if owners <= {0, os.geteuid()}:
+            return path
+        warn(f"Skipped {path}: another user owns it, and it could hold shell lines. Make your own copy to use it.")
+    return None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return {key: _check(key, value) for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+    except (OSError, TypeError, ValueError) as error:
+        raise RegistryError(f"The settings in {path} can't be used: {error}") from None
+
+
+def _check(key: str, value: Any) -> Any:
+    if key not in KEYS:
+        raise ValueError(f"there is no key {key!r}. {suggest(key, KEYS)}")
+    if key in ("max_workers", "launch_limit"):
+        return to_count(value, key)
+    if key == "lost_after":
+        return to_seconds(value, key)
+    if key == "logs":
+        return to_flag(value, key)
+    if not isinstance(value, str if key == "backend" else dict):
+        raise TypeError(f"{key} must be {'a name' if key == 'backend' else f'a table, [{key}]'}, not {value!r}")
+    if key == "resources":
+        parse_resources(value)
+    elif key == "backends" and not all(isinstance(options, dict) for options in value.values()):
+        raise TypeError("each backend's settings go in a table of its own, such as [backends.slurm]")
+    elif key == "duckdb":
+        for name in value.keys() - DUCKDB_KEYS:
+            raise ValueError(f"[duckdb] has no key {name!r}. {suggest(name, DUCKDB_KEYS)}")
+        return {name: (to_count if name == "threads" else to_bytes)(given, name) for name, given in value.items()}
+    return value

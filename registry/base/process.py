@@ -1,0 +1,85 @@
+"""Facts about processes on this machine."""
+
+import functools
+import os
+from typing import Any
+
+
+@functools.cache
+def machine() -> str:
+    """Names the space in which our process ids mean something: a host name alone would confuse containers."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{host()}/{boot.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return host()
+
+
+def host() -> str:
+    return os.uname().nodename
+
+
+def birth(pid: int) -> str | None:
+    """When a live process started, which tells it from a later one with its id. None if it is gone or a zombie."""
+    if not _has_proc():
+        state, _, started = _ps(pid, "stat=,lstart=").partition(" ")
+        return "-".join(started.split()) if state and not state.startswith("Z") else None
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return fields[19].decode() if fields and fields[0] not in b"ZX" else None
+
+
+def identify() -> dict[str, Any]:
+    """This process, in a form that `is_gone` can judge later."""
+    return {"machine": machine(), "user": os.getuid(), "pid": os.getpid(), "birth": birth(os.getpid())}
+
+
+def is_here(process: dict[str, Any]) -> bool:
+    # Other users' processes may be hidden from us, so we can't judge those.
+    return process["machine"] == machine() and os.getuid() in (0, process["user"])
+
+
+def is_gone(process: dict[str, Any]) -> bool:
+    """True only with proof."""
+    return is_here(process) and birth(process["pid"]) != process["birth"]
+
+
+def memory(pid: int) -> tuple[int, int]:
+    """Resident bytes: all of them, and those that no file backs."""
+    if not _has_proc():
+        resident = int(_ps(pid, "rss=") or 0) * 1024
+        return resident, resident
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as statm:
+            resident, shared = map(int, statm.read().split()[1:3])
+    except (FileNotFoundError, ProcessLookupError):
+        return 0, 0
+    page = os.sysconf("SC_PAGE_SIZE")
+    return resident * page, (resident - shared) * page
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as limit:
+            quota, period = map(int, limit.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, -(-quota // period)))
+
+
+@functools.cache
+def _has_proc() -> bool:
+    return os.path.exists("/proc/self/stat")
+
+
+def _ps(pid: int, fields: str) -> str:
+    import subprocess
+
+    command = ["ps", "-p", str(pid), *(word for field in fields.split(",") for word in ("-o", field))]
+    environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
+    return subprocess.run(command, capture_output=True, text=True, env=environment, check=False).stdout.strip()

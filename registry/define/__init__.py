@@ -1,0 +1,1 @@
+"""Turning a function and its arguments into jobs."""

@@ -1,0 +1,1 @@
+"""Handing jobs to workers, and watching them."""

@@ -1,0 +1,1 @@
+"""Sync, clean, verify, copy and merge."""

@@ -1,0 +1,1 @@
+"""The SQL tables, and the ways in which results leave a registry."""

@@ -1,0 +1,201 @@
+"""The few file operations that a registry needs, with the same meaning on every store.
+
+Paths are relative to the registry. FileNotFoundError always means that a file is not there;
+every other failure is a StorageError.
+"""
+
+import errno
+import io
+import os
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any, NamedTuple, TypedDict, TypeVar
+
+from registry.base.errors import StorageError, damaged
+
+T = TypeVar("T")
+R = TypeVar("R")
+Bytes = bytes | bytearray | memoryview
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+BLOCK = 4 << 20
+
+
+class FileRef(TypedDict):
+    """A finished file, as the log names it."""
+
+    path: str
+    size: int
+    crc32: int
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int
+    modified: float
+
+
+class Writer(io.RawIOBase):
+    """A new file that keeps its own checksum."""
+
+    def __init__(self, path: str, sink: Callable[[Bytes], object]) -> None:
+        self.ref = FileRef(path=path, size=0, crc32=0)
+        self._sink = sink
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        self._sink(view)
+        self.ref["size"] += len(view)
+        self.ref["crc32"] = zlib.crc32(view, self.ref["crc32"])
+        return len(view)
+
+    def tell(self) -> int:
+        return self.ref["size"]
+
+
+class Files(ABC):
+    url: str  # where the registry is; holds no password
+    folder: str | None = None  # the same as a local path, if it is one
+    runs_jobs = True  # `create` has exactly one winner
+    retry_waits: tuple[float, ...] = ()
+
+    @abstractmethod
+    def open(self, path: str) -> IO[bytes]:
+        """Open for reading and seeking. Use it within `retrying`, which also covers the reads."""
+
+    @abstractmethod
+    def list(self, folder: str) -> list[str]:
+        """The names in a folder, which need not exist, without asking about each."""
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
+    def walk(self, folder: str = "") -> Iterator[Entry]:
+        """Every file below a folder."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Publish a whole file unless it exists. `data` must be unique to the caller, who may have to recognise it."""
+
+    @abstractmethod
+    def writer(self, path: str, *, atomic: bool = False) -> AbstractContextManager[Writer]:
+        """Write a file, durable once the block ends. Unless `atomic`, it may be seen, or left, half written."""
+
+    @abstractmethod
+    def rename(self, path: str, new_path: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> None: ...
+
+    @abstractmethod
+    def is_transient(self, error: Exception) -> bool: ...
+
+    def read(self, path: str) -> bytes:
+        def read_all() -> bytes:
+            with self.open(path) as file:
+                return file.read()
+
+        return self.retrying("read", path, read_all)
+
+    def replace(self, path: str, data: Bytes) -> FileRef:
+        with self.writer(path, atomic=True) as file:
+            file.write(data)
+        return file.ref
+
+    def blocks(self, path: str) -> Iterator[bytes]:
+        """A file's content, in bounded memory."""
+        offset = 0
+
+        def read_block() -> bytes:
+            with self.open(path) as file:
+                file.seek(offset)
+                return file.read(4 * BLOCK)
+
+        while block := self.retrying("read", path, read_block):
+            offset += len(block)
+            yield block
+            if len(block) < 4 * BLOCK:
+                return
+
+    def where(self, path: str) -> str:
+        return f"{self.url}/{path}" if path else self.url
+
+    def retrying(self, verb: str, path: str, action: Callable[[], T]) -> T:
+        """Do something that is safe to repeat, through stale handles and brief outages."""
+        waits = iter(self.retry_waits)
+        while True:
+            try:
+                return action()
+            except FileNotFoundError:
+                raise
+            except Exception as error:
+                if not self.is_transient(error):
+                    if isinstance(error, OSError):
+                        raise self.failure(verb, path, error) from error
+                    raise
+                if (wait := next(waits, None)) is None:
+                    raise self.failure(verb, path, error) from error
+                time.sleep(wait)
+
+    def failure(self, verb: str, path: str, error: Exception) -> StorageError:
+        number = getattr(error, "errno", None)
+        if number in NO_SPACE:
+            advice = "Free some space or quota, then run it again; what was saved is kept."
+        elif verb == "read":
+            advice = "Try again; if it persists, `batchreg verify` (or reg.verify()) shows which jobs that affects."
+        else:
+            advice = "Check that the storage is reachable and that you may use it, then run it again."
+        cause = f"{os.strerror(number)} ({errno.errorcode[number]})" if number in NO_SPACE else str(error)
+        return StorageError(f"Could not {verb} {self.where(path)}: {cause}. {advice}", number)
+
+    @contextmanager
+    def needed(self, path: str) -> Iterator[None]:
+        """Within this block, a missing file is damage."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise damaged(self.where(path), "is missing") from None
+
+
+def open_files(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Files:
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(f"A registry is at a path or a URL, not at {location!r}")
+    text = os.fsdecode(location).removeprefix("file://")
+    if not text:
+        raise ValueError("The path of a registry can't be empty; for this folder write '.'")
+    if "://" not in text:
+        from registry.store.posix import PosixFiles
+
+        return PosixFiles(text)
+    from registry.store.remote import RemoteFiles
+
+    return RemoteFiles(text, storage_options or {})
+
+
+def side_by_side(action: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
+    """`map` for file operations, whose time is mostly waiting."""
+    work = list(items)
+    if len(work) < 8:
+        return [action(item) for item in work]
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(action, work))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def random_name() -> str:
+    return os.urandom(8).hex()

@@ -1,0 +1,155 @@
+"""Files on a local disk, NFS or Lustre."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, TypeVar
+
+from registry.store.files import Bytes, Entry, Files, Writer, random_name
+
+T = TypeVar("T")
+
+
+class PosixFiles(Files):
+    folder: str
+    retry_waits = (0, 0.05, 0.2, 1, 3)
+
+    def __init__(self, folder: str) -> None:
+        self.url = self.folder = os.path.realpath(os.path.expanduser(folder))
+
+    def is_transient(self, error: Exception) -> bool:
+        return isinstance(error, OSError) and error.errno == errno.ESTALE
+
+    def open(self, path: str) -> IO[bytes]:
+        return open(self.where(path), "rb")
+
+    def list(self, folder: str) -> list[str]:
+        try:
+            return self.retrying("list", folder, lambda: os.listdir(self.where(folder)))
+        except FileNotFoundError:
+            return []
+
+    def size(self, path: str) -> int:
+        return self.retrying("read", path, lambda: os.stat(self.where(path)).st_size)
+
+    def walk(self, folder: str = "") -> Iterator[Entry]:
+        import stat
+        from functools import partial
+
+        for name in self.list(folder):
+            path = f"{folder}/{name}" if folder else name
+            if name.startswith((".nfs", ".fuse_hidden")):  # deleted, but still open somewhere
+                continue
+            with suppress(FileNotFoundError):
+                facts = self.retrying("read", path, partial(os.lstat, self.where(path)))
+                if stat.S_ISDIR(facts.st_mode):
+                    yield from self.walk(path)
+                else:
+                    yield Entry(path, facts.st_size, facts.st_mtime)
+
+    def create(self, path: str, data: bytes) -> bool:
+        draft = _draft_of(path)
+        with self.writer(draft) as file:
+            file.write(data)
+        try:
+            return self._link(draft, path, data)
+        finally:
+            with suppress(OSError):
+                os.unlink(self.where(draft))
+
+    def _link(self, draft: str, path: str, data: bytes) -> bool:
+        try:
+            os.link(self.where(draft), self.where(path))
+        except OSError as error:
+            # NFS can report failure for a link that it made, so the target decides.
+            try:
+                if self.read(path) != data:
+                    return False
+            except FileNotFoundError:
+                if isinstance(error, FileExistsError):
+                    return False
+                raise self.failure("create, by a hard link,", path, error) from error
+        self._sync_folder(path)
+        return True
+
+    @contextmanager
+    def writer(self, path: str, *, atomic: bool = False) -> Iterator[Writer]:
+        target = _draft_of(path) if atomic else path
+        descriptor = self._open_new(target, os.O_TRUNC)
+        try:
+            try:
+                yield Writer(path, lambda data: self._once(path, lambda: _write_all(descriptor, data)))
+                self._once(path, lambda: os.fsync(descriptor))
+            finally:
+                self._once(path, lambda: os.close(descriptor))  # NFS may report a failed write only here
+            if atomic:
+                self._once(path, lambda: os.replace(self.where(target), self.where(path)))
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(self.where(target))
+            raise
+
+    def append(self, path: str, data: Bytes, *, first: bool) -> None:
+        """Durably. The file is closed each time, because NFS shows other hosts only what was closed."""
+        descriptor = self._open_new(path, os.O_APPEND)
+        try:
+            self._once(path, lambda: _write_all(descriptor, data))
+            self._once(path, lambda: os.fsync(descriptor))
+        finally:
+            self._once(path, lambda: os.close(descriptor))
+        if first:
+            self._sync_folder(path)
+
+    def rename(self, path: str, new_path: str) -> None:
+        self.retrying("rename", path, lambda: os.replace(self.where(path), self.where(new_path)))
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.retrying("delete", path, lambda: os.unlink(self.where(path)))
+
+    def make_folder(self, folder: str) -> None:
+        self._once(folder, lambda: os.makedirs(self.where(folder), exist_ok=True))
+
+    def _open_new(self, path: str, flags: int) -> int:
+        def attempt() -> int:
+            return os.open(self.where(path), os.O_WRONLY | os.O_CREAT | flags, 0o666)
+
+        try:
+            return self.retrying("write", path, attempt)
+        except FileNotFoundError:
+            # Only folders inside the registry are made: a late writer must not bring a deleted one back.
+            names = path.split("/")[:-1]
+            for depth in range(len(names)):
+                self._once(path, lambda: _make_one(self.where("/".join(names[: depth + 1]))))  # noqa: B023
+            return self._once(path, attempt)
+
+    def _sync_folder(self, path: str) -> None:
+        """Make a new name survive a power cut. Not every file system can."""
+        with suppress(OSError):
+            descriptor = os.open(os.path.dirname(self.where(path)), os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _once(self, path: str, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except OSError as error:
+            raise self.failure("write", path, error) from error
+
+
+def _draft_of(path: str) -> str:
+    return f"{path}.{random_name()}.tmp"
+
+
+def _make_one(folder: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(folder)
+
+
+def _write_all(descriptor: int, data: Bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]

@@ -1,0 +1,1 @@
+"""Python values to and from Arrow, exactly, and their identity."""

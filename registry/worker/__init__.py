@@ -1,0 +1,1 @@
+"""What runs on a node: a supervisor, a keeper and the child that makes the calls."""
