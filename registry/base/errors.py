@@ -26,6 +26,10 @@ class IncompleteError(RegistryError):
     __module__ = "registry"
 
 
+class UncertainStart(RegistryError):
+    """A scheduler may or may not have accepted a submission. Only a later poll can tell."""
+
+
 class StorageError(RegistryError):
     """The file system or object store failed or refused."""
 

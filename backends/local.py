@@ -1,0 +1,93 @@
+"""Workers as detached processes on this machine."""
+
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from registry.base.backend import Backend, WorkerState
+from registry.base.errors import RegistryError
+from registry.base.process import host, usable_cores
+from registry.base.units import show_count
+
+from . import _roster
+from ._request import checked_request, normalised
+
+
+class Local(Backend):
+    """Runs workers on this machine. They outlive the driver, and any later process of this user can find them."""
+
+    _is_local = True
+
+    def __init__(self) -> None:
+        """There are no options; saying so makes a stray one an error."""
+
+    def start(self, command: Sequence[str], count: int, *, name: str, resources: Mapping[str, Any]) -> list[str]:
+        shares = _shares(count, name, checked_request(command, count, name, resources))
+        return self._launch(command, dict(enumerate(shares)), name)
+
+    def script(self, command: Sequence[str], count: int, *, name: str, resources: Mapping[str, Any]) -> str:
+        _shares(count, name, checked_request(command, count, name, resources))
+        return super().script(command, count, name=name, resources=resources)
+
+    def poll(self, name: str) -> dict[str, WorkerState]:
+        return {
+            entry.id: WorkerState("running") if entry.is_alive() else WorkerState("gone", entry.ending())
+            for entry in _roster.entries(name)
+        }
+
+    def cancel(self, name: str, ids: Sequence[str] | None = None) -> None:
+        for entry in _roster.entries(name):
+            if ids is None or entry.id in ids:
+                entry.terminate()
+
+    def _default_workers(self, resources: Mapping[str, Any]) -> int:
+        wanted = normalised({key: resources.get(key) for key in ("cpus", "gpus", "processes")})
+        workers: int = usable_cores() // wanted.get("cpus", 1)
+        if wanted.get("gpus"):
+            workers = min(workers, len(_devices()) // wanted["gpus"])
+        return max(1, workers)
+
+    def _launch(self, command: Sequence[str], shares: Mapping[int, Mapping[str, str]], name: str) -> list[str]:
+        _roster.tidy()
+        self._refusal = ""
+        ids: list[str] = []
+        for index, share in shares.items():
+            environment = {**os.environ, **share, "BATCHREG_INDEX": str(index)}
+            try:
+                ids.append(_roster.launch(name, command, environment, **share).id)
+            except OSError as error:
+                self._refusal = f"{host()} could not start {command[0]}: {error}"
+                if not ids:
+                    raise RegistryError(self._refusal) from None
+                break
+        return ids
+
+
+def _shares(count: int, name: str, resources: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The variables that give each new worker its part of the machine, beside the live ones of that name."""
+    live = [entry.notes for entry in _roster.entries(name) if entry.is_alive()]
+    cores = {"BATCHREG_CORES": str(resources.get("cpus") or max(1, usable_cores() // (count + len(live))))}
+    if not (gpus := resources.get("gpus")):
+        return [cores] * count
+    devices = _devices()
+    if count * gpus > len(devices):
+        raise ValueError(
+            f"{show_count(count, 'worker')} with gpus={gpus} need {show_count(count * gpus, 'GPU')}, and {host()} has "
+            f"{len(devices)} (going by CUDA_VISIBLE_DEVICES, or else nvidia-smi). Ask for fewer workers or GPUs."
+        )
+    # A replacement gets the devices of the worker that it replaces.
+    users = Counter(device for share in live for device in share.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    devices.sort(key=lambda device: users[device])
+    return [{**cores, "CUDA_VISIBLE_DEVICES": ",".join(devices[i * gpus : (i + 1) * gpus])} for i in range(count)]
+
+
+def _devices() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1", "NoDevFiles")]
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
