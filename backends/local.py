@@ -24,11 +24,11 @@ class Local(Backend):
         """There are no options; saying so makes a stray one an error."""
 
     def start(self, command: Sequence[str], count: int, *, name: str, resources: Mapping[str, Any]) -> list[str]:
-        shares = _shares(count, name, checked_request(command, count, name, resources))
-        return self._launch(command, dict(enumerate(shares)), name)
+        parts = shares(count, name, checked_request(command, count, name, resources))
+        return self._launch(command, dict(enumerate(parts)), name)
 
     def script(self, command: Sequence[str], count: int, *, name: str, resources: Mapping[str, Any]) -> str:
-        _shares(count, name, checked_request(command, count, name, resources))
+        shares(count, name, checked_request(command, count, name, resources))
         return super().script(command, count, name=name, resources=resources)
 
     def poll(self, name: str) -> dict[str, WorkerState]:
@@ -46,17 +46,19 @@ class Local(Backend):
         wanted = normalised({key: resources.get(key) for key in ("cpus", "gpus", "processes")})
         workers: int = usable_cores() // wanted.get("cpus", 1)
         if wanted.get("gpus"):
-            workers = min(workers, len(_devices()) // wanted["gpus"])
+            workers = min(workers, len(devices()) // wanted["gpus"])
         return max(1, workers)
 
-    def _launch(self, command: Sequence[str], shares: Mapping[int, Mapping[str, str]], name: str) -> list[str]:
+    def _launch(
+        self, command: Sequence[str], parts: Mapping[int, Mapping[str, str]], name: str, **notes: str
+    ) -> list[str]:
         _roster.tidy()
         self._refusal = ""
         ids: list[str] = []
-        for index, share in shares.items():
+        for index, share in parts.items():
             environment = {**os.environ, **share, "BATCHREG_INDEX": str(index)}
             try:
-                ids.append(_roster.launch(name, command, environment, **share).id)
+                ids.append(_roster.launch(name, command, environment, index=index, **share, **notes).id)
             except OSError as error:
                 self._refusal = f"{host()} could not start {command[0]}: {error}"
                 if not ids:
@@ -65,25 +67,25 @@ class Local(Backend):
         return ids
 
 
-def _shares(count: int, name: str, resources: Mapping[str, Any]) -> list[dict[str, str]]:
+def shares(count: int, name: str, resources: Mapping[str, Any]) -> list[dict[str, str]]:
     """The variables that give each new worker its part of the machine, beside the live ones of that name."""
     live = [entry.notes for entry in _roster.entries(name) if entry.is_alive()]
     cores = {"BATCHREG_CORES": str(resources.get("cpus") or max(1, usable_cores() // (count + len(live))))}
     if not (gpus := resources.get("gpus")):
         return [cores] * count
-    devices = _devices()
-    if count * gpus > len(devices):
+    found = devices()
+    if count * gpus > len(found):
         raise ValueError(
             f"{show_count(count, 'worker')} with gpus={gpus} need {show_count(count * gpus, 'GPU')}, and {host()} has "
-            f"{len(devices)} (going by CUDA_VISIBLE_DEVICES, or else nvidia-smi). Ask for fewer workers or GPUs."
+            f"{len(found)} (going by CUDA_VISIBLE_DEVICES, or else nvidia-smi). Ask for fewer workers or GPUs."
         )
     # A replacement gets the devices of the worker that it replaces.
     users = Counter(device for share in live for device in share.get("CUDA_VISIBLE_DEVICES", "").split(","))
-    devices.sort(key=lambda device: users[device])
-    return [{**cores, "CUDA_VISIBLE_DEVICES": ",".join(devices[i * gpus : (i + 1) * gpus])} for i in range(count)]
+    found.sort(key=lambda device: users[device])
+    return [{**cores, "CUDA_VISIBLE_DEVICES": ",".join(found[i * gpus : (i + 1) * gpus])} for i in range(count)]
 
 
-def _devices() -> list[str]:
+def devices() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1", "NoDevFiles")]
     try:

@@ -1,0 +1,37 @@
+"""Which of the driver's variables make sense on another machine."""
+
+import os
+import re
+
+# What a scheduler tells a job about itself. Left in place, it would bind the new job to the old one's cores.
+_ALLOCATION = re.compile(
+    r"SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*|SLURMD_.*|SRUN_.*|PMIX?_.*"
+    r"|SGE_(O_.*|TASK_.*|JOB_.*|STD.*_PATH|CWD_PATH|BINDING|HGR_.*|ACCOUNT)"
+    r"|JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|RESTARTED"
+    r"|LSB_(JOB(?!_REPORT_MAIL|_MEMLIMIT|_CPULIMIT).*|DJOB_.*|HOSTS|MCPU_HOSTS|QUEUE|BIND_.*|AFFINITY_.*|BATCH_JID)"
+    r"|PBS_(O_.*|JOB.*|ARRAY.*|NODE.*|NUM_.*|NP|QUEUE|TASKNUM|VNODENUM|ENVIRONMENT|GPUFILE|WALLTIME|MOMPORT)|NCPUS"
+    r"|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|BATCHREG_(INDEX|CORES)"
+)
+_LOGIN = re.compile(
+    r"HOME|USER|LOGNAME|SHELL|HOSTNAME|PWD|TMPDIR|DISPLAY|KRB5CCNAME|SSH_.*|DBUS_.*|XDG_(RUNTIME|SESSION)_.*"
+)
+
+
+def outside_allocation() -> dict[str, str]:
+    """Our environment, as if we were not inside a scheduler's job."""
+    environment = {name: value for name, value in os.environ.items() if not _ALLOCATION.fullmatch(name)}
+    if os.environ.keys() & {"SLURM_JOB_ID", "SGE_TASK_ID", "LSB_JOBID", "PBS_JOBID"}:
+        environment.pop("TMPDIR", None)  # it goes when that job ends
+    if "PBS_JOBID" in os.environ and os.environ.get("OMP_NUM_THREADS") == os.environ.get("NCPUS"):
+        environment.pop("OMP_NUM_THREADS", None)  # set by PBS, not by the user
+    return environment
+
+
+def portable() -> dict[str, str]:
+    """What a worker on another host takes from us."""
+    return {name: value for name, value in outside_allocation().items() if not _LOGIN.fullmatch(name)}
+
+
+def host_specific() -> dict[str, str]:
+    """What a worker on this host takes from the process that starts it here."""
+    return {name: value for name, value in os.environ.items() if _LOGIN.fullmatch(name) or _ALLOCATION.fullmatch(name)}
