@@ -68,7 +68,7 @@ class Column:
         lines, cells = lines.filter(cells.is_valid()), pc.utf8_trim_whitespace(cells.drop_null())
         spellings = {
             **_SPELLINGS,
-            "header": "".join(f"\\x{{{ord(letter):x}}}" for letter in self._name),
+            "header": "(?-i)" + "".join(f"\\x{{{ord(letter):x}}}" for letter in self._name),
             "word": r"\pL[\pL\pN_.-]*|[0-9]+\pL[\pL\pN]*",
             "other": "(?s:.*)",
         }
@@ -120,11 +120,15 @@ class Column:
         return self._each(lines, cells, lambda text: _date(text, month_first=bool(self.counts["month first"])))
 
     def _numbers(self, lines: pa.Array, cells: pa.Array) -> pa.Array | list[Any]:
-        cells = pc.utf8_ltrim(pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), ",", "."), "+")
-        whole = _fits(cells, "-?[0-9]+")
-        if not whole.false_count and not _fits(cells, ".{19,}").true_count:
+        if pc.string_is_ascii(cells).false_count or any(self.counts[kind] for kind in _COMMAS):
+            cells = pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), ",", ".")
+        cells = pc.ascii_ltrim(cells, "+")
+        whole = pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-"))
+        longest = pc.max(pc.binary_length(cells)).as_py() or 0
+        # Arrow converts only what is sure to fit its type.
+        if not whole.false_count and longest <= 18:
             return cells.cast(pa.int64())
-        if not whole.true_count and not _fits(cells, ".*e[+-]?[0-9]{3,}|.{200,}").true_count:
+        if not whole.true_count and longest < 200 and not pc.match_substring_regex(cells, r"[eE].?\d{3}").true_count:
             return cells.cast(pa.float64())
         return self._each(lines, cells, _number)
 
@@ -140,7 +144,7 @@ class Column:
         return list(map(values.__getitem__, texts))
 
     def _check_numbers(self, in_file: Counter[str]) -> None:
-        self._refuse(["formatted"], "is not a plain number. Write it without thousands marks, units or brackets.")
+        self._refuse(["formatted"], "is not a plain number. Write it like -1234.5, with no thousands marks or units.")
         if self._separator == ",":
             self._refuse(_COMMAS, "could have a decimal comma or a thousands comma, or be a list. Write 1234.5.")
             return
@@ -168,14 +172,18 @@ class Column:
         for family, what in ((_NUMBERS, "numbers"), (_DATES, "dates"), (("bool",), "true or false")):
             count, odd = sum(self.counts[kind] for kind in family), kinds - set(family)
             others = sum(self.counts[kind] for kind in odd)
-            if count < others or not odd:
+            if count < others:
                 continue
             problem = f"is among cells that are {what}."
             self._refuse(odd & {"header"}, "repeats the header. Remove that line.")
             if others == 1 < count and self._earliest(odd)[0] == first_line:
                 self._refuse(odd, f"{problem} If this line holds units or a second header, remove it.")
-            self._refuse(odd - {"word"}, f"{problem} Correct it, or leave the cell empty for None.")
+            if count > others:
+                self._refuse(odd - {"word"}, f"{problem} Correct it, or leave the cell empty for None.")
             self._warn_of_text(odd)
+            return
+        if kinds & set(_POINTS):
+            self._warn_of_text(kinds - set(_NUMBERS))
 
     def _warn_of_text(self, kinds: Iterable[str]) -> None:
         line, cell = self._earliest(kinds)

@@ -15,6 +15,9 @@ SORT_BYTES = 32 << 20  # the rows that are sorted at once
 FAN_OUT = 128  # more parts than about this are made in several rounds, or their pieces would be tiny
 NUMBER = "\0group"
 
+# Ranges of groups with their rows: one table for several groups, or any number of tables for one group.
+Ranges = Iterator[tuple[int, int, Iterable[pa.Table]]]
+
 
 class Groups:
     """The distinct keys, in order, with nulls last. A group's number is its position among them."""
@@ -44,6 +47,15 @@ class Groups:
 
     def numbered(self, table: pa.Table) -> pa.Table:
         return table.append_column(NUMBER, self._numbers(self._keys_of(table)))
+
+    def are_in_order(self, tables: Iterable[pa.Table]) -> bool:
+        last = 0
+        for table in filter(len, tables):
+            numbers = self._numbers(self._keys_of(table))
+            if numbers[0].as_py() < last or not _ascends(numbers):
+                return False
+            last = numbers[-1].as_py()
+        return True
 
     def _numbers(self, keys: list[pa.Array]) -> pa.Array:
         """Number the first key, then each distinct pair of that number and the next key, and so on."""
@@ -81,13 +93,32 @@ def _comparable(name: str, key: pa.Array) -> pa.Array:
     return key
 
 
+def as_they_are(tables: Iterator[pa.Table], bounds: list[int]) -> Ranges:
+    """Cut up rows that are in order already."""
+    ahead = next(tables)
+
+    def take(rows: int) -> Iterator[pa.Table]:
+        nonlocal ahead
+        while rows > len(ahead):
+            rows -= len(ahead)
+            yield ahead
+            ahead = next(tables)
+        yield ahead.slice(0, rows)
+        ahead = ahead.slice(rows)
+
+    first = 0
+    while first < len(bounds) - 1:
+        while not len(ahead):
+            ahead = next(tables)
+        stop = max(first + 1, bisect_right(bounds, bounds[first] + len(ahead)) - 1)
+        yield first, stop, take(bounds[stop] - bounds[first])
+        first = stop
+
+
 def in_order(
     tables: Iterable[pa.Table], size: int, bounds: list[int], first: int, stop: int, *, measured: bool = False
-) -> Iterator[tuple[int, int, Iterable[pa.Table]]]:
-    """Sort numbered rows of about `size` bytes, which are those of the groups `first` to `stop`, stably.
-
-    Gives ranges of groups with their rows: one table for several groups, or any number of tables for one group.
-    """
+) -> Ranges:
+    """Sort numbered rows of about `size` bytes, which are those of the groups `first` to `stop`, stably."""
     if stop - first == 1:
         yield first, stop, tables
         return
@@ -115,9 +146,11 @@ def cut(bounds: list[int], first: int, stop: int, rows: int) -> list[int]:
 def _sorted(tables: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables)
     numbers = table[NUMBER].combine_chunks()
-    if pc.all(pc.less_equal(numbers[:-1], numbers[1:])).as_py() is not False:
-        return table
-    return table.take(pc.sort_indices(numbers))
+    return table if _ascends(numbers) else table.take(pc.sort_indices(numbers))
+
+
+def _ascends(numbers: pa.Array) -> bool:
+    return not pc.greater(numbers[:-1], numbers[1:]).true_count
 
 
 def _distribute(tables: Iterable[pa.Table], edges: list[int], spill: IO[bytes]) -> list[list[tuple[int, int, int]]]:

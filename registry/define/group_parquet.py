@@ -48,13 +48,18 @@ class ParquetSource(Source):
             with _reading(path) as file:
                 step = rows_at_once(file.metadata.num_rows, _size_of(file))
                 for batch in file.iter_batches(step, columns=stored, use_threads=False):
+                    self._check_unchanged(position)
                     arrays = [
                         batch[name] if name in stored else pa.repeat(self._from_folders[name][position], len(batch))
                         for name in names
                     ]
                     yield workable(pa.Table.from_arrays(arrays, schema=schema))
-            if _stamp(path) != self._stamps[position]:
-                raise RegistryError(f"{path} changed while it was being read. Map it again once it is complete.")
+
+    def _check_unchanged(self, position: int) -> None:
+        """The rows are read more than once, and must be the same each time."""
+        path = self._paths[position]
+        if _facts_of(os.stat(path)) != self._stamps[position][:-1]:
+            raise RegistryError(f"{path} changed while it was being read. Map it again once it is complete.")
 
 
 @contextmanager
@@ -89,9 +94,13 @@ def _stamp(path: str) -> tuple[object, ...]:
                 time.sleep(tick - age)
                 facts = os.fstat(file.fileno())
             file.seek(max(0, facts.st_size - (1 << 16)))
-            return facts.st_size, facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns, sha256(file.read()).digest()
+            return *_facts_of(facts), sha256(file.read()).digest()
     except OSError as error:
         raise ValueError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def _facts_of(facts: os.stat_result) -> tuple[int, ...]:
+    return facts.st_size, facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 def _find(location: str) -> tuple[str, list[str]]:

@@ -112,8 +112,10 @@ class PandasSource(ArrowSource):
             described.append((label, str(part.dtype)))
             if categories is not None:
                 if label in by:
-                    continue
-                described.append((part.dtype.ordered, str(categories.dtype), categories.tolist()))
+                    name = f"digest {position}"  # all that is left to tell is how many rows there are
+                    table = table.append_column(name, pa.nulls(len(part)))
+                else:
+                    described.append((part.dtype.ordered, str(categories.dtype), categories.tolist()))
             self.digest_columns.append(name)
         self.heading = sha256(repr(described).encode()).digest()
         self._table, self.size = workable(table), table.nbytes

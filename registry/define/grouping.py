@@ -1,7 +1,7 @@
 """Rewrite a table so that a worker can read one group's rows and no others.
 
-One pass over the key columns finds the groups. A second sorts the rows by group, through a temporary file,
-and writes them to the registry with a digest for each group.
+One pass over the key columns finds the groups. A second sorts the rows by group if need be, through a temporary
+file, and writes them to the registry with a digest for each group.
 """
 
 import os
@@ -34,7 +34,8 @@ def split_groups(source: Any, by: list[str], files: Files, folder: str, known: C
     digest = rows.digest()
     if known(digest):
         return digest
-    from registry.define.group_order import Groups, in_order  # slow to import, and an unchanged input can do without
+    # Slow to import, and an unchanged input can do without.
+    from registry.define.group_order import Groups, as_they_are, in_order
 
     rows.open()
     groups = Groups(rows.tables(rows.key_columns), rows.key_columns)
@@ -44,9 +45,12 @@ def split_groups(source: Any, by: list[str], files: Files, folder: str, known: C
     bounds = groups.bounds
     digests: list[str] = []
     places: list[str] = []
+    if groups.are_in_order(rows.tables(rows.key_columns)):
+        ranges = as_they_are(rows.tables(), bounds)
+    else:
+        ranges = in_order(map(groups.numbered, rows.tables()), rows.size, bounds, 0, len(bounds) - 1)
     with GroupWriter(files, folder, rows.kind, rows.schema) as writer:
-        numbered = map(groups.numbered, rows.tables())
-        for first, stop, tables in in_order(numbered, rows.size, bounds, 0, len(bounds) - 1):
+        for first, stop, tables in ranges:
             if stop - first == 1:
                 places += writer.write_block(_digesting(rows, tables, digests), [bounds[stop] - bounds[first]])
             else:
