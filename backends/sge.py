@@ -11,6 +11,8 @@ from ._commands import user
 from ._scheduler import Resources, Scheduler
 from ._script import clock, directive_value, in_units, mebibytes
 
+_UNSUITABLE = "no suitable queues"
+
 
 class SGE(Scheduler):
     """Runs workers as Grid Engine array jobs. Each site has its own names for cores, memory and GPUs."""
@@ -38,7 +40,7 @@ class SGE(Scheduler):
         self._parallel_environment = _site_name("parallel_environment", parallel_environment)
         self._memory_resource = _site_name("memory_resource", memory_resource)
         self._gpu_resource = None if gpu_resource is None else _site_name("gpu_resource", gpu_resource)
-        self._diagnoses: dict[tuple[str, bool], str] = {}
+        self._diagnoses: dict[tuple[str, bool], WorkerState | None] = {}
 
     def poll(self, name: str) -> dict[str, WorkerState]:
         workers = super().poll(name)
@@ -49,8 +51,7 @@ class SGE(Scheduler):
                 # The listing has no reasons, so each job that needs one is asked about, once.
                 if (job, in_error) not in self._diagnoses:
                     self._diagnoses[job, in_error] = self._error_of(job) if in_error else self._obstacle_to(job)
-                if reason := self._diagnoses[job, in_error]:
-                    workers[id_] = WorkerState("held", reason)
+                workers[id_] = self._diagnoses[job, in_error] or state
         return workers
 
     def _flags(self, name: str, size: int, resources: Resources) -> list[str]:
@@ -76,6 +77,8 @@ class SGE(Scheduler):
             flags.append(f"-l {self._gpu_resource}={resources['gpus']}")
         for key, flag in (("queue", "-q"), ("account", "-A")):
             if key in resources:
+                if " " in resources[key]:  # qsub's own error would not say what is wrong
+                    raise ValueError(f"Grid Engine allows no space in {key}={resources[key]!r}.")
                 flags.append(f"{flag} {directive_value(key, resources[key])}")
         return flags
 
@@ -133,14 +136,23 @@ class SGE(Scheduler):
     def _kill(self, ids: Sequence[str]) -> None:
         self._ask("qdel", *ids, harmless="does not exist|already in deletion")
 
-    def _error_of(self, job: str) -> str:
-        found = re.search(r"^error reason\s+\d*:?\s*(.+)", self._run("qstat", "-j", job).out, re.MULTILINE)
-        return f"Eqw: {found[1].strip()}" if found else ""
+    def _error_of(self, job: str) -> WorkerState | None:
+        found = re.search(r"^error reason\s+\d*:?\s*(.+)", self._about("qstat", "-j", job), re.MULTILINE)
+        return WorkerState("held", f"Eqw: {found[1].strip()}") if found else None
 
-    def _obstacle_to(self, job: str) -> str:
-        """Why the job would not fit even an empty cluster."""
-        reply = self._run("qalter", "-w", "v", job, timeout=self._patience)
-        return " ".join(f"{reply.out} {reply.err}".split())[-500:] if reply.says("no suitable queues") else ""
+    def _obstacle_to(self, job: str) -> WorkerState | None:
+        if _UNSUITABLE not in (verdict := self._about("qalter", "-w", "v", job)):
+            return None
+        # That was judged for an empty cluster, but one with no measured values, such as mem_free, at all.
+        requests = re.search(r"^hard resource_list:(.*)", self._about("qstat", "-j", job), re.MULTILINE)
+        if not requests or set(re.findall(r"(\w+)=", requests[1])) <= {"h_rt", "s_rt", "h_vmem"}:
+            return WorkerState("held", " ".join(verdict.split())[-500:])
+        verdict = self._about("qalter", "-w", "p", job)
+        return WorkerState("queued", " ".join(verdict.split())[-500:]) if _UNSUITABLE in verdict else None
+
+    def _about(self, *command: str) -> str:
+        reply = self._run(*command, timeout=self._patience)
+        return reply.out + reply.err
 
 
 def _site_name(option: str, value: str) -> str:
