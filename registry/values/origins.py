@@ -1,0 +1,132 @@
+"""Tells the user's own code from libraries, and finds things by their names."""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+MISSING: Any = object()
+OURS = ("registry", "registry_backends")
+SCRIPTS = ("__main__", "__mp_main__")
+
+# Arguments come by the thousand from one class, which is described once for each `map`.
+class_digests: "weakref.WeakKeyDictionary[type, bytes]" = weakref.WeakKeyDictionary()
+
+# Each process has its own. A copy of a global random stream would not follow the job's seed.
+_PER_PROCESS = (
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("os", "environ"),
+    ("sys", "stdout"),
+    ("sys", "stderr"),
+    ("dataclasses", "MISSING"),
+)
+PER_PROCESS_TYPES = frozenset({"Random", "RandomState", "_Environ", "TextIOWrapper", "OutStream", "_MISSING_TYPE"})
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    stdlib = os.path.dirname(os.path.realpath(os.__file__))
+    return stdlib + os.sep, os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+
+
+@functools.lru_cache(maxsize=16384)
+def is_user_file(path: str) -> bool:
+    if "site-packages" in path or "dist-packages" in path or path.startswith(_library_folders()):
+        return False
+    return not os.path.realpath(path).startswith(_library_folders())
+
+
+def is_user_namespace(namespace: Mapping[str, Any]) -> bool:
+    """Whether these globals are those of a script, a notebook, `exec` or a local module."""
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    if not isinstance(name, str) or name in SCRIPTS:
+        return True
+    if name.partition(".")[0] in OURS:
+        return False
+    if isinstance(file, str):
+        return is_user_file(file) and not file.endswith((".so", ".pyd"))
+    if (folders := namespace.get("__path__")) is not None:
+        try:
+            return any(is_user_file(folder) for folder in folders) or (not folders and _has_user_child(namespace))
+        except (KeyError, TypeError):  # a namespace package whose parent is gone
+            return False
+    # With no file it is built in, or part of an extension, or made by hand.
+    top = name.partition(".")[0]
+    if top in sys.stdlib_module_names or top in sys.builtin_module_names:
+        return False
+    if top != name and isinstance(parent := sys.modules.get(top), ModuleType):
+        return is_user_namespace(vars(parent))
+    return namespace.get("__spec__") is None
+
+
+def _has_user_child(namespace: Mapping[str, Any]) -> bool:
+    files = (vars(child).get("__file__") for child in namespace.values() if type(child) is ModuleType)
+    return any(isinstance(file, str) and is_user_file(file) for file in files)
+
+
+def is_user_module(value: object) -> bool:
+    # Not vars(): that would make a lazily loaded module load.
+    return issubclass(type(value), ModuleType) and is_user_namespace(object.__getattribute__(value, "__dict__"))
+
+
+def is_user_class(cls: type) -> bool:
+    """Whether a class is known by what it holds, as no library has it under its name."""
+    if not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8):  # static or immutable: written in C
+        return False
+    module = sys.modules.get(cls.__module__)
+    if module is not None and is_user_module(module):
+        return True
+    if is_named(cls):
+        return False
+    # make_dataclass() and type() may credit a library, or nobody, with the user's class.
+    made = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "_fields") or "<locals>" in cls.__qualname__
+    made |= module is None and "__weakref__" in vars(cls)
+    return made or cls.__module__ in ("abc", "types", "builtins") or any(map(_is_user_method, vars(cls).values()))
+
+
+def _is_user_method(value: object) -> bool:
+    return type(value) is FunctionType and is_user_namespace(value.__globals__)
+
+
+def module_of(namespace: Mapping[str, Any]) -> ModuleType | None:
+    """The loaded module whose globals these are."""
+    module = sys.modules.get(namespace.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is namespace else None
+
+
+def look_up(module: str, path: str) -> Any:
+    """What a loaded module has under a dotted name, or MISSING. It runs none of the module's code."""
+    found: Any = sys.modules.get(module)
+    for name in path.split("."):
+        if name in ("__defaults__", "__kwdefaults__"):
+            return getattr(found, name, MISSING)
+        found = getattr(found, "__dict__", {}).get(name, MISSING)
+        if isinstance(found, staticmethod | classmethod):
+            found = found.__func__
+    return found
+
+
+def is_named(thing: Any) -> bool:
+    """Whether a function or class is what its own module and qualified name lead to."""
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    return isinstance(module, str) and isinstance(name, str) and look_up(module, name) is thing
+
+
+def public_name(thing: Any, name: str | None = None) -> str:
+    """A library's name for something, without the private modules that come and go between its releases."""
+    name = name or getattr(thing, "__qualname__", None) or thing.__name__
+    steps = str(getattr(thing, "__module__", None) or type(thing).__module__).split(".")
+    for length in range(1, len(steps)):
+        if look_up(".".join(steps[:length]), name) is thing:
+            return ".".join([*steps[:length], name])
+    return ".".join([*steps, name])
+
+
+def per_process_name(value: object) -> tuple[str, str] | None:
+    if type(value).__name__ in PER_PROCESS_TYPES:
+        return next((place for place in _PER_PROCESS if look_up(*place) is value), None)
+    return None
