@@ -92,7 +92,7 @@ def freeze(fn: Callable[..., Any], const: Mapping[str, Any]) -> FrozenCode:
         "package": getattr(sys.modules["__main__"], "__package__", None),
     }
     surroundings = {
-        "python": "{}.{}".format(*sys.version_info),
+        "python": origins.PYTHON,
         "folder": os.getcwd(),
         "path": list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))),
     }

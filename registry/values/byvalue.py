@@ -7,6 +7,7 @@ their module, and cells with each other. Stored pickles call the functions at th
 import functools
 import importlib
 import marshal
+import operator
 import pickle
 import sys
 import weakref
@@ -50,7 +51,9 @@ def _is_edited(cls: type) -> bool:
     from registry.values.syntax import is_edited
 
     module = sys.modules[cls.__module__]
-    methods = [function for member in vars(cls).values() for function in functions_in(member)]
+    if getattr(vars(module).get("__loader__"), "is_frozen", False):  # what is on disk has no bearing on it
+        return False
+    methods = [function for value in vars(cls).values() for function in functions_in(value)]
     own = [method for method in methods if method.__globals__ is vars(module) and not is_generated(method)]
     return is_importable(module) and any(is_edited(method.__code__) for method in own)
 
@@ -113,7 +116,7 @@ class ValuePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
-            return self._function(value) if self.by_value(value) else NotImplemented
+            return self._function(value) if self.by_value(value) else reduce_named_function(value)
         if issubclass(kind, type):
             return self._class(value) if self.by_value(value) else reduce_library_class(value)
         if kind is CellType:
@@ -190,8 +193,18 @@ def reduce_library_class(cls: type) -> Any:
     return NotImplemented
 
 
+def reduce_named_function(function: Any) -> Any:
+    """By its own means, pickle would find a bound method in place of a class method's function."""
+    return (member, (function.__module__, function.__qualname__)) if "." in function.__qualname__ else NotImplemented
+
+
 def attribute(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
+
+
+def member(module: str, path: str) -> Any:
+    found = operator.attrgetter(path)(importlib.import_module(module))
+    return getattr(found, "__func__", found)
 
 
 def new_class(key: tuple[Any, ...], make: Callable[..., type], arguments: tuple[Any, ...]) -> type:

@@ -1,14 +1,17 @@
 """Tells the user's own code from libraries, and finds things by their names."""
 
+import copyreg
 import functools
+import operator
 import os
 import sys
 import weakref
 from collections.abc import Mapping
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 MISSING: Any = object()
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 OURS = ("registry", "registry_backends")
 SCRIPTS = ("__main__", "__mp_main__")
 
@@ -80,16 +83,11 @@ def is_user_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
     if module is not None and is_user_module(module):
         return True
-    if is_named(cls):
-        return False
-    # make_dataclass() and type() may credit a library, or nobody, with the user's class.
-    made = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "_fields") or "<locals>" in cls.__qualname__
-    made |= module is None and "__weakref__" in vars(cls)
-    return made or cls.__module__ in ("abc", "types", "builtins") or any(map(_is_user_method, vars(cls).values()))
-
-
-def _is_user_method(value: object) -> bool:
-    return type(value) is FunctionType and is_user_namespace(value.__globals__)
+    try:
+        # Not is_named(): a library may hand out its classes on demand.
+        return operator.attrgetter(cls.__qualname__)(module) is not cls
+    except AttributeError:  # made by a function, such as make_dataclass()
+        return type(cls) not in copyreg.dispatch_table
 
 
 def module_of(namespace: Mapping[str, Any]) -> ModuleType | None:

@@ -20,7 +20,6 @@ from registry.values import byvalue, origins
 from registry.values.byvalue import ClassKey, ValuePickler
 from registry.values.members import field_names
 
-_PYTHON = "{}.{}".format(*sys.version_info)
 _LARGE_COPY = 1 << 20
 
 # The large values of frozen code. A result must not carry them just because a method of its class reads them.
@@ -104,25 +103,33 @@ def _reduce_class(cls: type) -> Any:
     if not origins.is_user_class(cls):
         return byvalue.reduce_library_class(cls)
     importable = byvalue.is_importable(sys.modules.get(cls.__module__))
-    return _load_class, (tuple(byvalue.class_key(cls)), importable, _PYTHON, _copy(cls))
+    try:
+        copy = _copy(cls)
+    except Exception:
+        if cls not in byvalue.given_keys:
+            raise
+        copy = b""  # a job has put something unpicklable in its globals; the driver that sent the class still has it
+    return _load_class, (tuple(byvalue.class_key(cls)), importable, origins.PYTHON, copy)
 
 
 def _reduce_function(function: Any) -> Any:
     module = sys.modules.get(function.__module__)
     if not origins.is_named(function):
-        return _load_copy, (function.__qualname__, _PYTHON, _copy(function))
+        return _load_copy, (function.__qualname__, origins.PYTHON, _copy(function))
     if not origins.is_user_module(module):
-        return NotImplemented
+        return byvalue.reduce_named_function(function)
     from registry.values.fingerprint import fingerprint
 
     place = function.__module__, function.__qualname__, byvalue.is_importable(module)
-    return _load_function, (*place, fingerprint(function), _PYTHON, _copy(function))
+    return _load_function, (*place, fingerprint(function), origins.PYTHON, _copy(function))
 
 
 def _load_copy(name: str, python: str, copy: bytes) -> Any:
-    if python != _PYTHON:  # another version's bytecode can crash the interpreter
+    if not copy:
+        raise RegistryError(f"This value needs {name}, which could not be stored. Read it where {name} is defined.")
+    if python != origins.PYTHON:  # another version's bytecode can crash the interpreter
         raise RegistryError(
-            f"This value needs {name}, which Python {python} stored, and this is Python {_PYTHON}. "
+            f"This value needs {name}, which Python {python} stored, and this is Python {origins.PYTHON}. "
             f"Read it with Python {python}, or from a script that defines {name} itself."
         )
     return pickle.loads(zlib.decompress(copy))

@@ -27,7 +27,7 @@ _replaced: list[ModuleType] = []  # the worker's own __main__ is still running
 
 def check_python(record: Mapping[str, Any]) -> None:
     """Another minor version's bytecode can crash the interpreter, so this comes before any unpickling."""
-    here = "{}.{}".format(*sys.version_info)
+    here = origins.PYTHON
     if record["python"] != here:
         raise RegistryError(
             f"The jobs were mapped with Python {record['python']}, but {host()} runs Python {here} "

@@ -28,6 +28,8 @@ class FrozenModules:
 class _Loader(importlib.machinery.SourceFileLoader):
     """Its base class still finds the data files of a package."""
 
+    is_frozen = True
+
     def __init__(self, name: str, file: str, text: str, shell: bool) -> None:
         super().__init__(name, file)
         self._text, self._shell = text, shell
