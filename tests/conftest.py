@@ -1,12 +1,19 @@
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from support import until, worker_processes
+
+from registry import Registry
 
 pytest_plugins = ["services.fixtures"]
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -20,3 +27,24 @@ def pytest_collection_modifyitems(config, items):
         for option in ("clusters", "huge"):
             if item.get_closest_marker(option) and not config.getoption(option):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{option}"))
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    """Each test works in its own folder, sees no settings of the user's, and may leave no process behind."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "no-config"))
+    monkeypatch.setenv("BATCHREG_TEST", str(tmp_path))
+    monkeypatch.delenv("BATCHREG_BACKEND", raising=False)
+    yield
+    try:
+        until(lambda: not worker_processes(), timeout=20)
+    finally:
+        for process in worker_processes():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@pytest.fixture
+def reg(tmp_path):
+    return Registry(tmp_path / "reg")

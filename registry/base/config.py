@@ -70,7 +70,7 @@ def _check(key: str, value: Any) -> Any:
         return to_seconds(value, key)
     if key == "logs":
         return to_flag(value, key)
-    if not isinstance(value, str if key == "backend" else dict):
+    if type(value) is not (str if key == "backend" else dict):
         raise TypeError(f"{key} must be {'a name' if key == 'backend' else f'a table, [{key}]'}, not {value!r}")
     if key == "resources":
         parse_resources(value)

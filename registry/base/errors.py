@@ -30,6 +30,10 @@ class UncertainStart(RegistryError):
     """A scheduler may or may not have accepted a submission. Only a later poll can tell."""
 
 
+class QueryError(RegistryError, ValueError):
+    """SQL that can't be run: a wrong argument, or one that these results can't answer."""
+
+
 class StorageError(RegistryError):
     """The file system or object store failed or refused."""
 

@@ -21,7 +21,7 @@ def host() -> str:
 
 def birth(pid: int) -> str | None:
     """When a live process started, which tells it from a later one with its id. None if it is gone or a zombie."""
-    if not _has_proc():
+    if not is_cheap_to_ask():
         state, _, started = _ps(pid, "stat=,lstart=").partition(" ")
         return "-".join(started.split()) if state and not state.startswith("Z") else None
     try:
@@ -49,7 +49,7 @@ def is_gone(process: dict[str, Any]) -> bool:
 
 def memory(pid: int) -> tuple[int, int]:
     """Resident bytes: all of them, and those that no file backs."""
-    if not _has_proc():
+    if not is_cheap_to_ask():
         resident = int(_ps(pid, "rss=") or 0) * 1024
         return resident, resident
     try:
@@ -73,7 +73,8 @@ def usable_cores() -> int:
 
 
 @functools.cache
-def _has_proc() -> bool:
+def is_cheap_to_ask() -> bool:
+    """Without /proc, each question about a process starts `ps`."""
     return os.path.exists("/proc/self/stat")
 
 

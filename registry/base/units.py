@@ -70,7 +70,13 @@ def to_bytes(value: Any, name: str) -> int:
 
 
 def show_seconds(seconds: float) -> str:
-    for unit, length, from_ in (("d", 86400, 172800), ("h", 3600, 5400), ("min", 60, 90), ("s", 1, 1), ("ms", 1e-3, 1e-3)):
+    for unit, length, from_ in (
+        ("d", 86400, 172800),
+        ("h", 3600, 5400),
+        ("min", 60, 90),
+        ("s", 1, 1),
+        ("ms", 1e-3, 1e-3),
+    ):
         if seconds >= from_:
             return f"{_rounded(seconds / length)} {unit}"
     return f"{seconds * 1e6:.3g} µs" if seconds > 0 else "0 s"

@@ -119,14 +119,27 @@ class Files(ABC):
 
         def read_block() -> bytes:
             with self.open(path) as file:
+                size = file.seek(0, 2)
                 file.seek(offset)
-                return file.read(4 * BLOCK)
+                return file.read(max(0, min(4 * BLOCK, size - offset)))
 
         while block := self.retrying("read", path, read_block):
             offset += len(block)
             yield block
             if len(block) < 4 * BLOCK:
                 return
+
+    def checked_blocks(self, ref: FileRef) -> Iterator[bytes]:
+        """A finished file's content. After the last block, it raises if that was not as written."""
+        size = crc32 = 0
+        with self.needed(ref["path"]):
+            for block in self.blocks(ref["path"]):
+                size, crc32 = size + len(block), zlib.crc32(block, crc32)
+                yield block
+        if size != ref["size"]:
+            raise damaged(self.where(ref["path"]), f"has {size:,} bytes, not the {ref['size']:,} that were written")
+        if crc32 != ref["crc32"]:
+            raise damaged(self.where(ref["path"]), "does not match its checksum")
 
     def where(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TypeVar
 
+from registry.base.errors import StorageError
 from registry.store.files import Bytes, Entry, Files, Writer, random_name
 
 T = TypeVar("T")
@@ -90,15 +91,20 @@ class PosixFiles(Files):
                 os.unlink(self.where(target))
             raise
 
-    def append(self, path: str, data: Bytes, *, first: bool) -> None:
-        """Durably. The file is closed each time, because NFS shows other hosts only what was closed."""
+    def append(self, path: str, data: Bytes, size: int) -> None:
+        """Add durably to a file of `size`. It is closed each time: NFS shows other hosts only what was closed."""
         descriptor = self._open_new(path, os.O_APPEND)
         try:
-            self._once(path, lambda: _write_all(descriptor, data))
-            self._once(path, lambda: os.fsync(descriptor))
-        finally:
-            self._once(path, lambda: os.close(descriptor))
-        if first:
+            try:
+                self._once(path, lambda: _write_all(descriptor, data))
+                self._once(path, lambda: os.fsync(descriptor))
+            finally:
+                self._once(path, lambda: os.close(descriptor))
+        except StorageError:
+            with suppress(OSError):  # or readers would find it in the cache, and count what is not on disk
+                os.truncate(self.where(path), size)
+            raise
+        if not size:
             self._sync_folder(path)
 
     def rename(self, path: str, new_path: str) -> None:

@@ -1,0 +1,164 @@
+"""A folder of jobs and their results."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from registry.api.jobs import Jobs
+from registry.api.selection import Selection
+from registry.base.config import load_config
+from registry.base.errors import warn
+from registry.base.units import Duration, show_count, to_count, to_seconds
+from registry.dispatch.watch import Watch
+from registry.display.progress import byte_progress
+from registry.query import failures
+from registry.store.ids import IdSet
+from registry.store.model import Version
+from registry.store.snapshot import Snapshot
+from registry.store.store import Store
+
+if TYPE_CHECKING:
+    from registry.maintain.summary import Summary
+
+_named: dict[tuple[str, str], IdSet] = {}  # the jobs that this process's `map` calls named, by registry
+_warned: set[tuple[str, str]] = set()
+
+
+class Registry(Selection):
+    """Opens the registry at a path or fsspec URL, or creates one in a new or empty folder.
+
+    It has the methods of `Jobs`, over all its jobs, except `reset` and `remove`: those are on `reg.jobs`.
+    """
+
+    __module__ = "registry"
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None, readonly: bool = False
+    ) -> None:
+        self._attach(Store(path, storage_options, readonly=readonly, create=True))
+
+    @classmethod
+    def _existing(cls, path: str | os.PathLike[str]) -> Self:
+        """Never creates, so that a mistyped path leaves nothing behind."""
+        registry = cls.__new__(cls)
+        registry._attach(Store(path))
+        return registry
+
+    def _attach(self, store: Store) -> None:
+        self._store, self._watch = store, Watch(store)
+        self._mapped: dict[str, Version] = {}
+        self._key = (store.files.url, store.id)
+        store.log.read()
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        const: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        seed: int | None = None,
+        seed_by: str | Sequence[str] | None = None,
+        on_change: Literal["error", "keep", "rerun"] = "error",
+    ) -> Jobs:
+        """Define a job for each row of arguments, and return them. Rows that the map already has are not added again.
+
+        `args` are iterables, as for the built-in `map`, or one table, file, `grid`, `rows` or `groups`.
+        `const` are keyword arguments for every call. `seed` gives each job its own repeatable random streams.
+        """
+        from registry.define.mapping import MapCall
+
+        self._store.check_writable("map")
+        call = MapCall(fn, args, const, name, (seed, seed_by), on_change)
+        if self._store.log.read().find_map(call.name):
+            call.check_against(self._mapped.get(call.name))
+        named = call.commit(self._store, load_config())
+        self._mapped[call.name] = call.version
+        _named[self._key] = _named.get(self._key, IdSet()) | named.jobs
+        return Jobs(self, named.jobs, (call.name,), named.order)
+
+    @property
+    def jobs(self) -> Jobs:
+        """All the jobs that there are now."""
+        state = self._store.log.read()
+        return Jobs(self, state.jobs, tuple(map_.name for map_ in state.maps.values()))
+
+    def __getitem__(self, name: str) -> Jobs:
+        if not isinstance(name, str):
+            raise TypeError(f"A registry is indexed by the name of a map, not by {name!r}. For one job, use result().")
+        return Jobs(self, self._store.log.read().map_named(name).jobs, (name,))
+
+    def __contains__(self, name: str) -> bool:
+        return self._store.log.read().find_map(name) is not None
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _subset(self, jobs: IdSet) -> Jobs:
+        return self.jobs._subset(jobs)
+
+    def _as_jobs(self) -> Jobs:
+        return self.jobs
+
+    def _before_answer(self, snapshot: Snapshot) -> None:
+        if self._key in _named and self._key not in _warned and (others := snapshot.jobs - _named[self._key]):
+            _warned.add(self._key)
+            warn(
+                f"This covers the whole registry, with {show_count(len(others), 'job')} that no `map` call of this "
+                "script named. To leave those out, reduce the Jobs that `map` returns, or remove them."
+            )
+
+    def result(self, job_id: int) -> Any:
+        """Wait for one job, and return what it returned."""
+        self._store.log.read().map_of(job_id := to_count(job_id, "job_id", minimum=0))
+        jobs = IdSet.of([job_id])
+        return next(self._values(self._wait(jobs).snapshot, jobs))
+
+    def log(self, job_id: int) -> str:
+        """What one call wrote to stdout and stderr."""
+        return failures.job_log(self._store.files, self._store.snapshot(), to_count(job_id, "job_id", minimum=0))
+
+    def debug(self, job_id: int) -> Any:
+        """Call one job in this process, with its arguments and seed. Nothing is stored, and an exception rises."""
+        from registry.worker.replay import replay
+
+        return replay(self._store, to_count(job_id, "job_id", minimum=0))
+
+    def sync(self) -> "Summary":
+        """Merge what workers have finished into a few large files. It deletes nothing."""
+        from registry.maintain.sync import sync
+
+        return sync(self._store, byte_progress)
+
+    def clean(self, older_than: Duration = "1d") -> "Summary":
+        """Delete the files that nothing has needed for that long."""
+        from registry.maintain.clean import clean
+
+        return clean(self._store, to_seconds(older_than, "older_than", allow_zero=True), byte_progress)
+
+    def verify(self, repair: bool = False) -> "Summary":
+        """Check every file against its checksum, and name the damaged files and jobs. `repair` makes those jobs new."""
+        from registry.maintain.verify import verify
+
+        return verify(self._store, byte_progress, repair=repair)
+
+    def copy_to(
+        self, dest: "str | os.PathLike[str] | Registry", *, storage_options: Mapping[str, Any] | None = None
+    ) -> "Summary":
+        """Make or update a consistent copy. It refuses if the copy has work of its own."""
+        from registry.maintain.copy import copy_to
+        from registry.store.files import open_files
+
+        files = dest._store.files if isinstance(dest, Registry) else open_files(dest, storage_options)
+        return copy_to(self._store, files, byte_progress)
+
+    def merge(self, source: "str | os.PathLike[str] | Registry") -> "Summary":
+        """Add another registry's jobs and results. Where both have a result, this one's is kept."""
+        from registry.maintain.merge import merge
+
+        other = source._store if isinstance(source, Registry) else Store(source, readonly=True)
+        return merge(self._store, other, load_config(), byte_progress)
+
+    def __repr__(self) -> str:
+        state = self._store.log.read()
+        jobs, maps = show_count(len(state.jobs), "job"), show_count(len(state.maps), "map")
+        return f"<Registry {self._store.files.url}: {jobs} in {maps}>"

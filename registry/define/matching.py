@@ -1,0 +1,175 @@
+"""Which of a call's rows a map already has. Arrow and DuckDB do the work, never a Python step for each row."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from registry.base.config import Config
+from registry.define.staging import is_identifying, write_axis
+from registry.store.arguments import REPEAT, ArgumentReader, window_rows
+from registry.store.files import Files, random_name
+from registry.store.ids import IdSet
+from registry.store.model import Axis, Map, Part
+from registry.values import arrays
+
+_NAN_BITS = 0x7FF8 << 48
+
+
+class Rows:
+    """Jobs of some parts, by ascending id."""
+
+    def __init__(self, files: Files, parts: Sequence[Part], jobs: IdSet) -> None:
+        self.parts, self.jobs, self._files = parts, jobs, files
+        self._reader = ArgumentReader(files)
+
+    @classmethod
+    def of(cls, files: Files, axes: Sequence[Axis], count: int) -> "Rows":
+        """A call's rows, whose ids are their positions."""
+        return cls(files, [Part(0, count, tuple(axes))], IdSet.span(0, count))
+
+    def only(self, jobs: IdSet) -> "Rows":
+        return Rows(self._files, self.parts, jobs)
+
+    def tables(self, jobs: IdSet | None = None) -> Iterator[Any]:
+        for part in self.parts:
+            for ids in ((self.jobs if jobs is None else jobs) & part.jobs).windows(window_rows(part)):
+                yield self._reader.read(part, ids)
+
+    def key_columns(self) -> set[str]:
+        return {name for part in self.parts for name in part.columns if is_identifying(name) or name == REPEAT}
+
+
+def _keys(table: Any) -> dict[str, Any]:
+    """Columns that are equal for the same job. Floats compare by their bits, so that -0.0 is not 0.0 and NaN is NaN."""
+    keys = {}
+    for name, column in arrays.columns_of(table).items():
+        if (is_identifying(name) or name == REPEAT) and column.null_count < len(column):
+            column = arrays.whole(column)
+            if column.type == pa.float64():
+                column = pc.if_else(pc.is_nan(column), arrays.number(_NAN_BITS), column.view(pa.int64()))
+            keys[name] = column
+    return keys
+
+
+def with_repeats(rows: Rows, stage_files: Files, config: Config) -> Rows:
+    """The same rows, each numbered among those equal to it. Mostly there are none such, and nothing changes."""
+    (part,) = rows.parts
+    numbers = []
+    for axis in part.axes:
+        alone = Rows.of(stage_files, [axis], axis.rows)
+        if axis.files and not _plainly_distinct(alone):
+            numbers.append(_repeats(alone, stage_files, config))
+    if not any(map(len, numbers)):
+        return rows
+    repeats = numbers[0] if len(part.axes) == 1 else _repeats(rows, stage_files, config)
+
+    def numbered() -> Iterator[Any]:
+        repeated, start = IdSet.from_arrow(repeats["job_id"]), 0
+        for table in rows.tables():
+            ids = arrays.whole(table["job_id"])
+            here = repeats.slice(start, len(repeated & IdSet.span(ids[0].as_py(), ids[-1].as_py() + 1)))
+            start += len(here)
+            column = here[REPEAT].take(pc.index_in(ids, arrays.whole(here["job_id"])))
+            yield table.drop_columns("job_id").append_column(REPEAT, column)
+
+    axis = write_axis(numbered(), stage_files, lambda: f"{random_name()}.parquet")
+    objects = tuple(name for each in part.axes for name in each.objects)
+    return Rows.of(stage_files, [replace(axis, objects=objects)], part.count)
+
+
+def _plainly_distinct(rows: Rows) -> bool:
+    """Without DuckDB: there are few rows, or one column only ever rises."""
+    if len(rows.jobs) <= 2048:
+        columns = [column.to_pylist() for column in _keys(arrays.stack(list(rows.tables()))).values()]
+        return len(set(zip(*columns, strict=True))) == len(rows.jobs)
+    last: dict[str, Any] | None = None
+    for table in rows.tables():
+        rising = {}
+        for name, column in _keys(table).items():
+            if column.null_count or (last is not None and (name not in last or not last[name] < column[0].as_py())):
+                continue
+            if len(column) == 1 or pc.all(pc.less(column[:-1], column[1:])).as_py():
+                rising[name] = column[-1].as_py()
+        if not (last := rising):
+            return False
+    return True
+
+
+def _repeats(rows: Rows, stage_files: Files, config: Config) -> Any:
+    """The rows that repeat an earlier one, in order, each with its number."""
+    from registry.query.session import Session, identifier
+
+    with Session(stage_files, config) as session:
+        scan, columns = _spooled(session, rows)
+        keys = ", ".join(map(identifier, columns))
+        twins = f"SELECT hash({keys}) FROM {scan} GROUP BY ALL HAVING count(*) > 1"
+        number = f"row_number() OVER (PARTITION BY {keys} ORDER BY job_id) - 1 AS {REPEAT}"
+        return session.table(
+            f"SELECT job_id, {number} FROM {scan} WHERE hash({keys}) IN ({twins}) QUALIFY {REPEAT} > 0 ORDER BY job_id"
+        )
+
+
+def match(rows: Rows, files: Files, map_: Map, config: Config) -> tuple[IdSet, Any]:
+    """The jobs that are the first rows in turn, and for each later row its job's id or null."""
+    known = Rows(files, map_.parts, map_.jobs)
+    same = _common_start(rows, known)
+    prefix = map_.jobs.slice(0, same)
+    rest, others = rows.only(IdSet.span(same, len(rows.jobs))), known.only(map_.jobs - prefix)
+    if not rest.jobs or not others.jobs:
+        return prefix, None
+    from registry.query.session import Session, identifier
+
+    with Session(files, config) as session:
+        (new, new_columns), (old, old_columns) = _spooled(session, rest), _spooled(session, others)
+        equal = " AND ".join(
+            f"{f'new.{identifier(name)}' if name in new_columns else 'NULL'} IS NOT DISTINCT FROM "
+            f"{f'old.{identifier(name)}' if name in old_columns else 'NULL'}"
+            for name in {*new_columns, *old_columns}
+        )
+        found = session.table(
+            f"SELECT old.job_id FROM {new} AS new LEFT JOIN {old} AS old ON {equal} ORDER BY new.job_id"
+        )
+    return prefix, arrays.whole(found["job_id"])
+
+
+def _common_start(rows: Rows, known: Rows) -> int:
+    """How many rows are the map's own first jobs, in order. Extending a study is mostly this."""
+    same, both = 0, min(len(rows.jobs), len(known.jobs))
+    theirs: Iterator[Any] = known.tables(known.jobs.slice(0, both))
+    for old in theirs:
+        new = arrays.stack(list(rows.tables(IdSet.span(same, same + len(old)))))
+        left, right = _keys(new), _keys(old)
+        if left.keys() != right.keys() or not all(column.equals(right[name]) for name, column in left.items()):
+            break
+        same += len(old)
+    return same
+
+
+def _spooled(session: Any, rows: Rows) -> tuple[str, list[str]]:
+    def tables() -> Iterable[Any]:
+        return (arrays.table_of({"job_id": table["job_id"]} | _keys(table)) for table in rows.tables())
+
+    from registry.values.names import parse_column
+
+    kinds = {
+        name: _key_type(parsed.tag if (parsed := parse_column(name)) else "int") for name in sorted(rows.key_columns())
+    }
+    schema = pa.schema([("job_id", pa.int64()), *kinds.items()])
+    return session.scan([session.spool(schema, tables())]), list(kinds)
+
+
+def _key_type(tag: str) -> Any:
+    return {
+        "none": pa.bool_(),
+        "bool": pa.bool_(),
+        "str": pa.string(),
+        "bigint": pa.string(),
+        "bytes": pa.binary(),
+        "identity": pa.binary(),
+        "date": pa.date32(),
+        "time": pa.time64("us"),
+        "datetime": pa.timestamp("us"),
+    }.get(tag, pa.int64())

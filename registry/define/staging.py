@@ -1,0 +1,130 @@
+"""A call's arguments as Parquet in a local folder, before it is known which of them are new."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from registry.define.sources import BadValue, Batch, Source
+from registry.store.arguments import ROW
+from registry.store.files import Files, random_name
+from registry.store.ids import MAX_JOBS
+from registry.store.model import Axis
+from registry.store.parquet import write_parquet
+from registry.values import arrays
+from registry.values.cells import PLAIN_TAGS, CellWriter
+from registry.values.foreign import column_cells, slice_column
+from registry.values.names import ARGUMENT, IDENTITY, named, parse_column
+
+_BATCH_ROWS = 1 << 16
+_BATCH_BYTES = 8 << 20
+_HEAVY = 256  # bytes a row; a larger column is not repeated beside the results
+
+
+def is_identifying(column: str) -> bool:
+    parsed = parse_column(column)
+    return parsed is not None and parsed.tag in (*PLAIN_TAGS, IDENTITY)
+
+
+def stage(source: Source, stage_files: Files, put: Callable[[bytes], str]) -> tuple[Axis, bytes]:
+    """An axis whose files are in `stage_files`, and a digest of its rows."""
+    objects: list[str] = []
+    digest = hashlib.blake2b()
+
+    def put_object(data: bytes) -> str:
+        objects.append(put(data))
+        return objects[-1]
+
+    def tables() -> Iterator[Any]:
+        for table in _encoded(source, CellWriter(put_object, arguments=True)):
+            digest.update(arrays.to_ipc(table.select(sorted(filter(is_identifying, table.column_names)))))
+            yield table
+
+    axis = write_axis(tables(), stage_files, lambda: f"{random_name()}.parquet")
+    return replace(axis, objects=tuple(objects)), digest.digest()
+
+
+def _encoded(source: Source, writer: CellWriter) -> Iterator[Any]:
+    count, position = 16, 0
+
+    def encode(batch: Batch, first: int) -> Iterator[Any]:
+        length = len(batch[source.names[0]])
+        try:
+            cells = [named(ARGUMENT, name, column_cells(values, writer)) for name, values in batch.items()]
+        except Exception as error:
+            if length == 1:
+                raise _refusal(_culprit(batch, writer), first, error) from error
+            # Too large for one array, or one value is bad: halving finds out which.
+            for start, stop in ((0, length // 2), (length // 2, length)):
+                yield from encode({name: slice_column(v, start, stop) for name, v in batch.items()}, first + start)
+        else:
+            yield arrays.table_of({name: column for named_cells in cells for name, column in named_cells.items()})
+
+    while True:
+        try:
+            batch = source.take(count, writer.capture)
+        except BadValue as bad:
+            raise _refusal(bad.name, position + bad.offset, bad.__cause__) from bad.__cause__
+        if not (length := len(batch[source.names[0]])):
+            return
+        size = 0
+        for table in encode(batch, position):
+            size += table.nbytes
+            yield table
+        position += length
+        if position > MAX_JOBS:
+            raise ValueError(f"The arguments go on past {MAX_JOBS:,} rows, which is all that a registry can hold.")
+        count = max(1, min(_BATCH_ROWS, 8 * count, _BATCH_BYTES * length // max(1, size)))
+
+
+def _culprit(row: Batch, writer: CellWriter) -> str:
+    for name, values in row.items():
+        try:
+            column_cells(values, writer)
+        except Exception:
+            return name
+    return next(iter(row))
+
+
+def _refusal(name: str, position: int, error: BaseException | None) -> Exception:
+    from registry.base.errors import RegistryError
+
+    if isinstance(error, RegistryError):
+        return error
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+    return TypeError(
+        f"The value of {name!r} at position {position} can't be stored: {cause}. Nothing was registered. "
+        "Pass something that can be pickled, such as a path in place of an open file."
+    )
+
+
+def write_axis(tables: Iterable[Any], files: Files, new_path: Callable[[], str]) -> Axis:
+    """A Parquet file has one schema, so a row with a new type starts a new file."""
+    stream, refs, file_rows = iter(tables), [], []
+    schema = pa.schema([(ROW, pa.int64())])
+    sizes: dict[str, float] = {}
+    rows = 0
+    waiting = next(stream, None)
+
+    def alike() -> Iterator[Any]:
+        nonlocal waiting, rows
+        while waiting is not None and set(waiting.column_names) <= set(schema.names):
+            for name, column in arrays.columns_of(waiting).items():
+                sizes[name] = max(sizes.get(name, 0), column.nbytes / len(waiting))
+            yield waiting.append_column(ROW, pa.arange(rows, rows + len(waiting)))
+            rows += len(waiting)
+            waiting = next(stream, None)
+
+    while waiting is not None:
+        schema, before = pa.schema(_distinct(chain(schema, waiting.schema))), rows
+        refs.append(write_parquet(files, new_path(), schema, alike()))
+        file_rows.append(rows - before)
+    heavy = tuple(name for name, size in sizes.items() if size > _HEAVY)
+    return Axis(rows, tuple(sizes), 0, 1, tuple(refs), tuple(file_rows), heavy, int(sum(sizes.values())) + 1)
+
+
+def _distinct(fields: Iterable[Any]) -> Sequence[Any]:
+    return list({field.name: field for field in fields}.values())

@@ -1,0 +1,115 @@
+"""Where things stand."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from registry.base.errors import RegistryError
+from registry.base.units import show_bytes, show_count, show_seconds
+from registry.query.failures import causes
+from registry.store.files import Files
+from registry.store.ids import IdSet
+from registry.store.model import Map, Piece
+from registry.store.snapshot import STATES, Snapshot
+
+
+class Status:
+    """How many jobs are in each state. Printed, it adds rates, estimates, and the reasons for anything amiss."""
+
+    __module__ = "registry"
+
+    total: int
+    new: int
+    queued: int
+    running: int
+    done: int
+    failed: int
+    lost: int
+    cancelled: int
+
+    def __init__(self, files: Files, snapshot: Snapshot, jobs: IdSet, remarks: Sequence[str] = ()) -> None:
+        self._files, self._snapshot, self._jobs, self._remarks = files, snapshot, jobs, remarks
+        self._time = time.time()
+        self._counts = self._count(jobs)
+        vars(self).update(self._counts)
+
+    def _count(self, jobs: IdSet) -> dict[str, int]:
+        return {"total": len(jobs)} | {state: len(self._snapshot.in_state(state) & jobs) for state in STATES}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Status) and self._counts == other._counts
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._counts.values()))
+
+    @cached_property
+    def _story(self) -> tuple[list[list[str]], list[str]]:
+        """A table with a row for each map, and sentences."""
+        states = [state for state in STATES if self._counts[state] or state == "done"]
+        rows, notes = [["map", "total", *states, "rate", "time left"]], []
+        maps = [(map_, own) for map_ in self._snapshot.state.maps.values() if (own := map_.jobs & self._jobs)]
+        pieces: dict[int, list[Piece]] = {}
+        for piece in self._snapshot.pieces:
+            pieces.setdefault(piece.map, []).append(piece)
+        for map_, own in maps:
+            counts = self._count(own)
+            pace = self._pace(map_, pieces.get(map_.number, []), counts)
+            rows.append([map_.name, *(f"{counts[name]:,}" for name in ("total", *states)), *pace])
+            label = f"{map_.name}: " if len(maps) > 1 else ""
+            notes += [label + note for note in self._notes(own, pieces.get(map_.number, []), counts)]
+        if len(maps) != 1:
+            rows.append(["all", *(f"{self._counts[name]:,}" for name in ("total", *states)), "", ""])
+        used = [slot for slot in range(len(rows[0])) if any(row[slot] for row in rows[1:])]
+        for word, found in (("lost", self._snapshot.losses), ("cancelled", self._snapshot.cancellations)):
+            reasons: dict[str, int] = {}
+            for note in found:
+                reasons[note.reason] = reasons.get(note.reason, 0) + len(note.jobs & self._jobs)
+            shown = [(reason, count) for reason, count in reasons.items() if reason and count]
+            notes += [f"{count:,} {word}: {reason}" for reason, count in shown[:5]]
+        return [[row[slot] for slot in used] for row in rows], [*notes, *self._remarks]
+
+    def _pace(self, map_: Map, pieces: list[Piece], counts: dict[str, int]) -> list[str]:
+        """Of the submissions that are running the map, or else of its last."""
+        live = [piece for piece in pieces if piece.origin in self._snapshot.runs]
+        last = max(pieces, key=lambda piece: piece.ended, default=None)
+        recent = live or [piece for piece in pieces if last and piece.origin == last.origin and piece.chunk is not None]
+        pending = counts["queued"] + counts["running"]
+        if not recent or (pending and not live):
+            return ["", ""]
+        ended = max(piece.ended for piece in recent)
+        rate = sum(piece.rows for piece in recent) / max(1e-3, ended - min(piece.started for piece in recent))
+        shown = f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s" if rate >= 0.1 else f"{3600 * rate:.3g}/h"
+        return [shown, show_seconds(max(1, pending / rate - (self._time - ended))) if pending else ""]
+
+    def _notes(self, jobs: IdSet, pieces: list[Piece], counts: dict[str, int]) -> Iterator[str]:
+        if counts["failed"]:
+            try:
+                (cause,) = causes(self._files, self._snapshot, jobs, 1, lost=False)
+                yield f"The commonest failure: {cause}".splitlines()[0][:400]
+            except RegistryError as error:
+                yield f"The failures can't be read: {error}"
+        if counts["new"] and pieces:
+            each = sum(piece.seconds for piece in pieces) / sum(piece.rows for piece in pieces)
+            yield (
+                f"At {show_seconds(each)} a call, the {show_count(counts['new'], 'new job')} will need about "
+                f"{show_seconds(each * counts['new'])} of CPU time, and "
+                f"{show_bytes(max(piece.memory for piece in pieces))} of memory for each process."
+            )
+
+    def __repr__(self) -> str:
+        rows, notes = self._story
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        pads: list[Callable[[str, int], str]] = [str.ljust, *[str.rjust] * (len(widths) - 1)]
+        lines = [
+            "  ".join(pad(cell, n) for pad, cell, n in zip(pads, row, widths, strict=True)).rstrip() for row in rows
+        ]
+        return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in "\n".join(lines + notes))
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        (header, *rows), notes = self._story
+        head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
+        body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+        said = "".join(f'<pre style="white-space: pre-wrap">{escape(note)}</pre>' for note in notes)
+        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{said}"

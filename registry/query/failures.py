@@ -1,0 +1,135 @@
+"""What went wrong: failures by cause, one job's log, and the error for an answer that is not complete."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from registry.base.errors import IncompleteError
+from registry.base.units import show_count
+from registry.store.files import Files, side_by_side
+from registry.store.ids import IdSet
+from registry.store.model import Piece
+from registry.store.snapshot import STATES, Snapshot
+
+_LONGEST_VALUE = 80
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Failures with one exception type and place, or jobs lost for one reason. The rest is of an example."""
+
+    count: int
+    map: str
+    kind: str
+    place: str
+    job_id: int
+    error: str
+    arguments: str
+    traceback: str
+
+    def __str__(self) -> str:
+        return f"{show_count(self.count, 'job')}, such as job {self.job_id} ({self.arguments}): {self.error}"
+
+
+def causes(files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = None, *, lost: bool = True) -> list[Cause]:
+    """The commonest first."""
+    tallies: dict[tuple[int, str], tuple[int, int]] = {}
+    pieces = [piece for piece in snapshot.pieces if piece.failed & jobs]
+    for piece, counted in zip(pieces, side_by_side(lambda piece: _tally(files, piece, jobs), pieces), strict=True):
+        for place, count, job_id in counted:
+            before, first = tallies.get((piece.map, place), (0, job_id))
+            tallies[piece.map, place] = (before + count, min(first, job_id))
+    ranked = [(count, job_id, "") for count, job_id in tallies.values()]
+    for note in snapshot.losses if lost else ():
+        for map_ in snapshot.state.maps.values():
+            if here := note.jobs & jobs & map_.jobs:
+                ranked.append((len(here), here.start, note.reason))
+    ranked.sort(key=lambda entry: (-entry[0], entry[1]))
+    return [cause_of(files, snapshot, job_id, count, reason) for count, job_id, reason in ranked[:most]]
+
+
+def _tally(files: Files, piece: Piece, jobs: IdSet) -> list[tuple[str, int, int]]:
+    import pyarrow.compute as pc
+
+    from registry.store.records import read_records
+
+    found: list[tuple[str, int, int]] = []
+    for table in read_records(files, piece, piece.failed & jobs, ["job_id", "job_error_place"]):
+        places, counts = table["job_error_place"].value_counts().flatten()
+        firsts = table["job_id"].take(pc.index_in(places, table["job_error_place"]))
+        found += zip(places.to_pylist(), counts.to_pylist(), firsts.to_pylist(), strict=True)
+    return found
+
+
+def cause_of(files: Files, snapshot: Snapshot, job_id: int, count: int = 1, lost_reason: str = "") -> Cause:
+    from registry.store.records import ERROR_COLUMNS, find_record
+
+    record = {} if lost_reason else find_record(files, snapshot.pieces, job_id, ERROR_COLUMNS)
+    return Cause(
+        count,
+        snapshot.state.map_of(job_id).name,
+        record.get("job_error_kind", "lost"),
+        record.get("job_error_place", "").partition(" at ")[2],
+        job_id,
+        record.get("job_error", lost_reason),
+        show_arguments(files, snapshot, job_id),
+        record.get("job_traceback", ""),
+    )
+
+
+def show_arguments(files: Files, snapshot: Snapshot, job_id: int) -> str:
+    """As `n=3, p=0.5`. Nothing is unpickled for it."""
+    from registry.store.arguments import ArgumentReader
+    from registry.values.arrays import columns_of
+    from registry.values.decode import PICKLED_TAGS, decode
+    from registry.values.names import ARGUMENT, IDENTITY, by_name
+
+    map_ = snapshot.state.map_of(job_id)
+    ((_, table),) = ArgumentReader(files).windows(map_, IdSet.of([job_id]))
+    cells, words = by_name(columns_of(table), ARGUMENT), []
+    for name in map_.arguments:
+        plain = {t: c for t, c in cells[name].items() if t not in (*PICKLED_TAGS, IDENTITY) and not c.null_count}
+        if plain and (tag := next(iter(plain))).startswith("array:"):
+            plain = {"list:int": plain[tag]}  # NumPy need not be installed to look
+        value = repr(decode(plain, 1, str)[0]) if plain else "<object>"
+        words.append(f"{name}={value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - 1] + '…'}")
+    return ", ".join(words)
+
+
+def errors_table(found: list[Cause]) -> Any:
+    from registry.values import arrays
+
+    fields = {"job_map": "map", "job_error_kind": "kind", "job_error": "error", "place": "place"}
+    columns = {"count": arrays.integers([cause.count for cause in found])}
+    columns |= {name: arrays.texts([getattr(cause, field) for cause in found]) for name, field in fields.items()}
+    columns["job_id"] = arrays.integers([cause.job_id for cause in found])
+    return arrays.table_of(columns | {"arguments": arrays.texts([cause.arguments for cause in found])})
+
+
+def job_log(files: Files, snapshot: Snapshot, job_id: int) -> str:
+    from registry.store.records import find_record
+
+    snapshot.state.map_of(job_id)
+    return bytes(find_record(files, snapshot.pieces, job_id, ["job_log"]).get("job_log") or b"").decode(
+        errors="replace"
+    )
+
+
+def incomplete(files: Files, snapshot: Snapshot, jobs: IdSet) -> IncompleteError:
+    counts = {state: len(snapshot.in_state(state) & jobs) for state in STATES if state != "done"}
+    listed = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    lines = [f"{sum(counts.values()):,} of {show_count(len(jobs), 'job')} are not done: {listed}."]
+    for cause in causes(files, snapshot, jobs, 1):
+        lines += [f"The commonest failure: {cause}", *([cause.traceback.rstrip()] if cause.traceback else [])]
+    way_out = "errors() lists the failures, submit() runs them again" if counts["failed"] else "submit() runs them"
+    return IncompleteError("\n".join([*lines, f"{way_out}, and partial=True reads only the jobs that are done."]))
+
+
+def not_done(files: Files, snapshot: Snapshot, job_id: int) -> IncompleteError:
+    state = next(state for state in STATES if job_id in snapshot.in_state(state))
+    reason = next((note.reason for note in snapshot.losses + snapshot.cancellations if job_id in note.jobs), "")
+    if state == "failed":
+        cause = cause_of(files, snapshot, job_id)
+        story = f"({cause.arguments}) failed: {cause.error}\n{cause.traceback.rstrip()}\n"
+    else:
+        story = f"({show_arguments(files, snapshot, job_id)}) is {state}{': ' if reason else ''}{reason}.\n"
+    return IncompleteError(f"Job {job_id} {story}submit() runs it, and results(default=...) puts a value in its place.")

@@ -1,0 +1,101 @@
+"""The user's SQL: what it asks for, and running it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import duckdb
+
+from registry.base.errors import QueryError
+from registry.query.session import Session, identifier, text
+from registry.query.views import Views
+from registry.store.ids import IdSet
+
+_FULL = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*(select|with|from)\b", re.IGNORECASE | re.DOTALL)
+_FACTS = re.compile(r"job_(?!id\b|map\b|state\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE)
+
+
+class Query:
+    """Checked when it is made, so that a slip of syntax is not found after hours of waiting."""
+
+    def __init__(self, session: Session, query: str | None, by: str | Sequence[str] | None = None, params: Any = None):
+        if query is not None and not isinstance(query, str):
+            raise TypeError(f"The query must be SQL text, such as 'avg(result)', not {query!r}")
+        keys = [by] if isinstance(by, str) else by or []
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
+            raise TypeError(f"`by` must be a column's name or a list of them, not {by!r}")
+        self._session, self.params = session, checked_params(params)
+        self._in_job_order: bool | None = query is None
+        readings = []
+        if query is not None and _FULL.match(query) and not keys:
+            readings.append(query)
+        if keys and (query is None or (_FULL.match(query) and not query.lstrip().startswith("("))):
+            raise ValueError(
+                "`by` goes with expressions, as in reduce('avg(result)', by='n'). A full query has GROUP BY."
+            )
+        grouped = ", ".join(map(identifier, keys))
+        if keys:
+            readings.append(f"SELECT {grouped},\n{query}\nFROM results GROUP BY {grouped} ORDER BY {grouped}")
+        elif not readings or (query or "").lstrip().startswith("("):  # "(SELECT 1) + sum(x)" is an expression
+            readings.append(f"SELECT\n{'*' if query is None else query}\nFROM results")
+        self.sql = one_statement(session, readings)
+        if query is not None and not keys and self.sql is not query:
+            self._in_job_order = None  # if it turns out to have a row for each job
+        self.tables = _tables(session, self.sql)
+
+    def prepare(self, views: Views) -> None:
+        if "jobs" in self.tables:
+            views.create_jobs()
+        if "results" in self.tables:
+            views.create_results()
+            if self._in_job_order or (self._in_job_order is None and self._keeps_rows()):
+                views.order_results()
+
+    def _keeps_rows(self) -> bool:
+        try:
+            self._session.connection.execute(f"DESCRIBE {self.sql} ORDER BY job_id", self.params)
+        except duckdb.Error:
+            return False
+        return True
+
+
+def checked_params(params: Any) -> Any:
+    if params is not None and not isinstance(params, list | tuple | Mapping):
+        raise TypeError(f"params must be a list with a value for each ?, or a dict for each $name, not {params!r}")
+    return params
+
+
+def one_statement(session: Session, readings: list[str]) -> str:
+    for sql in readings:
+        try:
+            statements = session.connection.extract_statements(sql)
+        except duckdb.Error as error:
+            problem = f"The query can't be read. {error}"
+        else:
+            # PIVOT comes as a CREATE of the type that it needs, and then a SELECT.
+            is_one = len(statements) == 1 or not re.search(r";\s*\S", sql)
+            if is_one and statements[-1].type == duckdb.StatementType.SELECT:
+                return sql
+            problem = f"Give one query that only reads, not {sql!r}"
+    raise QueryError(problem)
+
+
+def _tables(session: Session, sql: str) -> set[str]:
+    ((tree,),) = session.rows(f"SELECT json_serialize_sql({text(sql)})")
+    names = re.findall(r'"table_name":\s*"(results|jobs)"', tree, re.IGNORECASE)
+    if json.loads(tree).get("error") or "table_name" not in tree:
+        names = re.findall(r"\b(results|jobs)\b", sql, re.IGNORECASE)
+    return {name.lower() for name in names}
+
+
+def select(session: Session, views: Views, condition: str, params: Any) -> IdSet:
+    """The jobs for which a condition on the `jobs` table holds."""
+    if not isinstance(condition, str):
+        raise TypeError(f"where takes an SQL condition, such as 'n > 10', not {condition!r}")
+    sql = one_statement(session, [f"SELECT job_id FROM jobs WHERE (\n{condition}\n)"])
+    views.create_jobs(with_facts=bool(_FACTS.search(condition)))
+    if "results" in _tables(session, sql):
+        views.create_results()
+    with session.stream(sql, checked_params(params)) as reader:
+        return IdSet.union(IdSet.from_arrow(batch["job_id"]) for batch in reader)

@@ -1,0 +1,194 @@
+"""A DuckDB connection that can read one registry's files, and is a polite guest on a login node."""
+
+import os
+import re
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+import duckdb
+
+from registry.base.config import Config
+from registry.base.errors import QueryError, RegistryError, damaged, suggest
+from registry.base.process import usable_cores
+from registry.store.files import FileRef, Files, random_name, side_by_side
+from registry.store.ids import IdSet
+
+T = TypeVar("T")
+
+_FETCH_BUDGET = 128 << 20
+_DAMAGE = re.compile(r"parquet|thrift|snappy|TProtocolException|magic bytes", re.IGNORECASE)
+
+
+def text(value: str) -> str:
+    """As an SQL literal."""
+    return "'" + value.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class Session:
+    def __init__(self, files: Files, config: Config) -> None:
+        self.files = files
+        self.folder = tempfile.mkdtemp(prefix="batchreg-")
+        self.connection = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "temp_directory": os.path.join(self.folder, "spill"),
+                "threads": config.duckdb.get("threads", min(4, usable_cores())),
+                "memory_limit": f"{config.duckdb.get('memory', _modest_memory())}B",
+            }
+        )
+        self._tidy = weakref.finalize(self.connection, _remove, self.folder, os.getpid())
+        self.connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+        self.columns: list[str] = []  # of the views, for suggestions
+        self.refusals: dict[str, str] = {}  # why a column can't be used; "" stands for any unknown one
+        self._fetched: dict[str, str] = {}
+        self._budget = _FETCH_BUDGET
+        if files.folder:
+            # Through a link, since DuckDB would read a folder named a[1] as a pattern.
+            self._root = os.path.join(self.folder, "registry") + "/"
+            os.symlink(files.folder, self._root[:-1])
+        else:
+            from registry.store.remote import duckdb_filesystem
+
+            self._root = "registry://"
+            self.connection.register_filesystem(duckdb_filesystem(files))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+        self._tidy()
+
+    def fetch(self, refs: Iterable[FileRef]) -> None:
+        """Copy the smaller files here, side by side: one open each, and checked, which DuckDB would not do."""
+        chosen = {}
+        for ref in sorted(refs, key=lambda ref: ref["size"]):
+            if ref["path"] not in self._fetched and ref["size"] <= min(self._budget, _FETCH_BUDGET // 8):
+                chosen[ref["path"]] = ref
+                self._budget -= ref["size"]
+
+        def fetch_one(ref: FileRef) -> None:
+            data, path = b"".join(self.files.checked_blocks(ref)), self.scratch_path()
+            try:
+                with open(path, "wb") as copy:
+                    copy.write(data)
+            except OSError:  # no room here; it can be read where it is
+                return
+            self._fetched[ref["path"]] = path
+
+        side_by_side(fetch_one, chosen.values())
+
+    def scratch_path(self) -> str:
+        return os.path.join(self.folder, f"{random_name()}.parquet")
+
+    def path_of(self, ref: FileRef) -> str:
+        return self._fetched.get(ref["path"]) or self._root + ref["path"]
+
+    def scan(self, paths: Sequence[str], *, by_name: bool = False) -> str:
+        return f"read_parquet([{', '.join(map(text, paths))}], hive_partitioning = false, union_by_name = {by_name})"
+
+    def among(self, jobs: IdSet, column: str = "job_id") -> str:
+        """A condition that holds for these jobs."""
+        if (spans := jobs.spans(32)) is not None:
+            return (
+                "("
+                + (" OR ".join(f"{column} BETWEEN {start} AND {stop - 1}" for start, stop in spans) or "false")
+                + ")"
+            )
+        from registry.values.arrays import table_of
+
+        path = self.spool(None, (table_of({"job_id": window.to_arrow()}) for window in jobs.windows(1 << 20)))
+        return f"{column} IN (SELECT job_id FROM {self.scan([path])})"
+
+    def spool(self, schema: Any, tables: Iterable[Any]) -> str:
+        import pyarrow as pa
+
+        from registry.store.parquet import parquet_writer, row_groups
+
+        path, schema = self.scratch_path(), schema or pa.schema([("job_id", pa.int64())])
+        with parquet_writer(path, schema) as writer:
+            for group in row_groups(tables, schema):
+                writer.write_table(group)
+        return path
+
+    def view(self, name: str, select: str) -> None:
+        self.run(lambda: self.connection.execute(f"CREATE OR REPLACE VIEW {name} AS {select}"))
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        return self.run(lambda: self.connection.execute(query).fetchall(), query)
+
+    def table(self, query: str, params: Any = None) -> Any:
+        return self.run(lambda: self.connection.sql(query, params=params).to_arrow_table(), query)
+
+    @contextmanager
+    def stream(self, query: str, params: Any = None) -> Iterator[Any]:
+        """A reader of Arrow batches. Errors that come while it is read are explained too."""
+        reader = self.run(lambda: self.connection.sql(query, params=params).to_arrow_reader(1 << 16), query)
+        import pyarrow as pa
+
+        def batches() -> Iterator[Any]:
+            try:
+                yield from reader
+            except (OSError, pa.ArrowException, duckdb.Error) as error:
+                raise self._explain(error, query) from None
+
+        yield pa.RecordBatchReader.from_batches(reader.schema, batches())
+
+    def run(self, action: Callable[[], T], query: str = "") -> T:
+        waits = iter(self.files.retry_waits)
+        while True:
+            try:
+                return action()
+            except duckdb.Error as error:
+                is_stale = "Stale" in str(error) or (self.files.folder and "No files found" in str(error))
+                if not is_stale or (wait := next(waits, 1)) >= 1:
+                    raise self._explain(error, query) from None
+                time.sleep(wait)
+            except RuntimeError as error:
+                if "interrupted" in str(error).lower():
+                    raise KeyboardInterrupt from None
+                raise
+
+    def _explain(self, error: Exception, query: str) -> RegistryError:
+        message = str(error).replace(self._root, self.files.url + "/")
+        if ours := re.search(r"batchreg: (.*)", message):
+            return QueryError(ours[1])
+        if isinstance(error, duckdb.OutOfMemoryException):
+            return RegistryError(f"{message.splitlines()[0]}. Raise `memory` under [duckdb] in batchreg.toml.")
+        is_wording = isinstance(error, duckdb.BinderException | duckdb.ParserException | duckdb.CatalogException)
+        if not is_wording and (self._root in str(error) or (_DAMAGE.search(message) and not _DAMAGE.search(query))):
+            return damaged(f"A file of {self.files.url}", f"is missing or can't be read ({message.splitlines()[0]})")
+        for name, reason in self.refusals.items():
+            if name and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query, re.IGNORECASE):
+                return QueryError(f"{reason}\n(DuckDB said: {message.splitlines()[0]})")
+        if unknown := re.search(r'Referenced column "?(.+?)"? (was )?not found', message):
+            hint = self.refusals.get("") or suggest(unknown[1], self.columns)
+            return QueryError(f"There is no column {unknown[1]!r}. {hint}")
+        return QueryError(f"The query failed. {message}")
+
+
+def _modest_memory() -> int:
+    """A quarter of what this machine or container has, and at most 4 GB."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        with open("/sys/fs/cgroup/memory.max") as limit:
+            total = min(total, int(limit.read()))
+    except (OSError, ValueError):
+        pass
+    return min(4 << 30, total // 4)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # not from a forked copy
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,93 @@
+"""SQL that reads the physical columns: arguments from the parts, and outcomes from the pieces."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from registry.query.session import Session, identifier, text
+from registry.store.files import side_by_side
+from registry.store.ids import IdSet
+from registry.store.model import Map, Part, Piece, jobs_of
+from registry.values.names import HIDDEN_TAGS, parse_column
+
+_MOST_SCANS = 32
+
+
+def is_visible(column: str) -> bool:
+    parsed = parse_column(column)
+    return parsed is not None and parsed.tag not in HIDDEN_TAGS
+
+
+def union(selects: Sequence[str]) -> str:
+    if len(selects) > 64:  # DuckDB limits how deep an expression goes
+        return union([f"FROM ({union(selects[start : start + 64])})" for start in range(0, len(selects), 64)])
+    return "\nUNION ALL BY NAME\n".join(f"({select})" for select in selects)
+
+
+def arguments(session: Session, map_: Map, jobs: IdSet) -> list[str]:
+    """A SELECT of `job_id` and the argument columns for each part that has some of these jobs."""
+    parts = [part for part in map_.parts if part.jobs & jobs]
+    session.fetch(ref for part in parts for axis in part.axes for ref in axis.files)
+    return [_part(session, part, part.jobs & jobs) for part in parts]
+
+
+def _part(session: Session, part: Part, jobs: IdSet) -> str:
+    columns, joins = [], []
+    source = f"(SELECT range AS job_id FROM range({jobs.start}, {jobs.stop}))"
+    for number, (axis, stride) in enumerate(zip(part.axes, part.strides(), strict=True)):
+        row = f"(job_id - {part.first}) // {stride} % {axis.rows}"
+        if not axis.files:
+            columns.append(f"{axis.start} + {row} * {axis.step} AS {identifier(axis.columns[0])}")
+            continue
+        columns += [identifier(column) for column in axis.columns if is_visible(column)]
+        scan = session.scan([session.path_of(ref) for ref in axis.files], by_name=True)
+        if len(part.axes) == 1:
+            source = f"(SELECT job_row + {part.first} AS job_id, * FROM {scan})"
+        else:
+            joins.append(f" JOIN {scan} AS axis{number} ON axis{number}.job_row = {row}")
+    return f"SELECT {', '.join(['job_id', *columns])} FROM {source}{''.join(joins)} WHERE {session.among(jobs)}"
+
+
+def records(session: Session, map_: Map, pieces: Sequence[Piece], *, origins: bool) -> str:
+    """The records that count in one map's pieces. `origins` adds the host, chunk and version of each."""
+    session.fetch(piece.file for piece in pieces if not piece.frames)
+    located = side_by_side(lambda piece: _locate(session, piece), [piece for piece in pieces if piece.frames])
+    located += [(piece, session.path_of(piece.file)) for piece in pieces if not piece.frames]
+    located.sort(key=lambda entry: entry[0].jobs.start)
+    # Files with the same columns share a scan, which then has to open only one of them to bind.
+    by_name = len({frozenset(piece.columns) for piece, _ in located}) > _MOST_SCANS
+    scans: dict[object, list[tuple[Piece, str]]] = {}
+    for piece, path in located:
+        key = (by_name or frozenset(piece.columns), piece.version, piece.chunk is None, piece.is_whole or piece.origin)
+        scans.setdefault(key, []).append((piece, path))
+    heavy = dict.fromkeys(
+        column for part in map_.parts for axis in part.axes for column in axis.heavy if is_visible(column)
+    )
+    select = union([_scan(session, scan, set(heavy), by_name=by_name, origins=origins) for scan in scans.values()])
+    jobs = jobs_of(pieces)
+    joined = [identifier(c) for c in heavy if any(c in part.columns and part.jobs & jobs for part in map_.parts)]
+    if joined:
+        parts = f"SELECT job_id, {', '.join(joined)} FROM ({union(arguments(session, map_, jobs))})"
+        select = f"FROM ({select}) LEFT JOIN ({parts}) USING (job_id)"
+    return f"SELECT *, {text(map_.name)} AS job_map FROM ({select})"
+
+
+def _locate(session: Session, piece: Piece) -> tuple[Piece, str]:
+    """DuckDB can't read a buffer, so what counts of one is written out here as Parquet."""
+    from registry.store.records import schema_and_records
+
+    schema, tables = schema_and_records(session.files, piece)
+    columns = {name: piece.columns.get(name, False) for name in schema.names}
+    return replace(piece, rows=len(piece.jobs), columns=columns), session.spool(schema, tables)
+
+
+def _scan(session: Session, scan: list[tuple[Piece, str]], skipped: set[str], *, by_name: bool, origins: bool) -> str:
+    pieces = [piece for piece, _ in scan]
+    names = dict.fromkeys(name for piece in pieces for name in piece.columns if name not in skipped)
+    columns = [identifier(name) for name in names if name.startswith("job_") or is_visible(name)]
+    if origins:
+        columns.append(f"{text(pieces[0].version)} AS job_version")
+        if pieces[0].chunk is not None:
+            columns.append(f"[{', '.join(text(p.host or '') for p in pieces)}][file_index::INTEGER + 1] AS job_host")
+            columns.append(f"[{', '.join(str(p.chunk) for p in pieces)}][file_index::INTEGER + 1]::BIGINT AS job_chunk")
+    where = "" if pieces[0].is_whole else f" WHERE {session.among(jobs_of(pieces))}"
+    return f"SELECT {', '.join(columns)} FROM {session.scan([path for _, path in scan], by_name=by_name)}{where}"

@@ -1,0 +1,57 @@
+"""Results as the Python values that the calls returned."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow.compute as pc
+
+from registry.store.files import Files, side_by_side
+from registry.store.ids import IdSet
+from registry.store.model import Piece
+from registry.store.objects import Objects
+from registry.store.records import read_records
+from registry.store.snapshot import Snapshot
+from registry.values import arrays
+from registry.values.names import KEY, RESULT
+from registry.values.results import SHAPE, ResultReader
+
+_WINDOW_ROWS = 1 << 18
+_WINDOW_BYTES = 32 << 20
+
+
+def stream_results(
+    files: Files, snapshot: Snapshot, jobs: IdSet, order: Any, missing: Callable[[int], Any]
+) -> Iterator[Any]:
+    """`order` lists the ids, if they aren't wanted ascending. `missing` gives the value of a job that isn't done."""
+    pieces = [piece for piece in snapshot.pieces if piece.done & jobs]
+    row_bytes = max((piece.file["size"] // piece.rows for piece in pieces), default=0)
+    size = max(1, min(_WINDOW_ROWS, _WINDOW_BYTES // (row_bytes + 1)))
+    at_once = 1 if any(name.endswith("large") for piece in pieces for name in piece.columns) else 8192
+    reader = ResultReader(Objects(files).get)
+    for start in range(0, len(jobs), size):
+        window = jobs.slice(start, start + size) if order is None else IdSet.from_arrow(order[start : start + size])
+        ids = window.to_arrow() if order is None else order[start : start + size]
+        tables = _read(files, pieces, window)
+        if not tables:
+            yield from map(missing, ids.to_pylist())
+            continue
+        table = arrays.stack(tables)
+        if not ids.equals(stored := arrays.whole(table["job_id"])):
+            table = table.take(pc.index_in(ids, stored))
+        for offset in range(0, len(ids), at_once):
+            part = table.slice(offset, at_once)
+            values = reader.values(part)
+            if not part["job_id"].null_count:
+                yield from values
+                continue
+            wanted = ids[offset : offset + at_once].to_pylist()
+            for job_id, found, value in zip(wanted, part["job_id"].to_pylist(), values, strict=True):
+                yield missing(job_id) if found is None else value
+
+
+def _read(files: Files, pieces: list[Piece], window: IdSet) -> list[Any]:
+    def read(piece: Piece) -> list[Any]:
+        columns = [name for name in piece.columns if name in ("job_id", SHAPE) or name[:2] in (f"{KEY}-", f"{RESULT}-")]
+        return list(read_records(files, piece, piece.done & window, columns))
+
+    return [table for tables in side_by_side(read, [p for p in pieces if p.done & window]) for table in tables]

@@ -1,0 +1,90 @@
+"""The commit log. A commit exists once its number is taken, and only one writer can take it."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from registry.base.errors import DamageError, RegistryError, StorageError
+from registry.store import layout
+from registry.store.documents import build, document, read_document, to_json
+from registry.store.files import Files, random_name, side_by_side
+from registry.store.state import Commit, State
+
+_CHECKPOINT_EVERY = 16
+
+
+class Log:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._state: State | None = None
+        self._deleted: set[str] = set()  # by each `clean` that this process has seen
+        self._lock = threading.RLock()
+
+    def read(self) -> State:
+        """The latest state, for one file operation when nothing has changed."""
+        with self._lock:
+            if self._state is None:
+                self._state = self.load()
+                return self._state
+            with suppress(FileNotFoundError):
+                while True:
+                    self._apply(read_document(self._files, layout.commit(self._state.number + 1)))
+            return self._state
+
+    def load(self, upto: int | None = None) -> State:
+        """From the newest sound checkpoint, and the commits after it."""
+        commits, checkpoints = layout.parse_log(self._files.list(layout.LOG))
+        last = max(commits | checkpoints, default=0) if upto is None else upto
+        state = State()
+        for number in sorted((number for number in checkpoints if number <= last), reverse=True):
+            with suppress(FileNotFoundError, DamageError):
+                state = build(State, read_document(self._files, layout.checkpoint(number)))
+                break
+        for commit in side_by_side(self.commit_at, range(state.number + 1, last + 1)):
+            state = state.after(commit)
+        return state
+
+    def commit_at(self, number: int) -> Commit:
+        path = layout.commit(number)
+        try:
+            return dict(read_document(self._files, path))
+        except (FileNotFoundError, DamageError) as error:
+            problem = "is missing" if isinstance(error, FileNotFoundError) else "does not match its checksum"
+            raise DamageError(
+                f"{self._files.where(path)} {problem}, and the log can't be read past it. Restore that file from a "
+                "copy of the registry; `batchreg verify` (or reg.verify()) lists all damaged files."
+            ) from None
+
+    def commit(self, decide: Callable[[State], Commit | None], written: Iterable[str] = ()) -> State:
+        """Commit what `decide` makes of the latest state. If another driver gets there first, it decides again.
+
+        `written` are the files that were made for this commit.
+        """
+        while True:
+            state = self.read()
+            if (change := decide(state)) is None:
+                return state
+            if self._deleted.intersection(written):
+                raise RegistryError("A `clean` with a short grace period deleted this call's files. Run it again.")
+            commit = json.loads(to_json({**change, "time": time.time(), "token": random_name()}))
+            after = state.after(commit)  # first, so that a commit which can't be applied is never published
+            if self._files.create(layout.commit(after.number), document(commit)):
+                with self._lock:
+                    if self._state is state:
+                        self._state = after
+                if after.number % _CHECKPOINT_EVERY == 0:
+                    with suppress(StorageError):  # it only saves time
+                        self._files.replace(layout.checkpoint(after.number), document(after))
+                return after
+            if self.read().number == state.number:
+                # NFS remembers that the file was not there. A listing makes it look again.
+                self._files.list(layout.LOG)
+                time.sleep(0.05)
+
+    def _apply(self, commit: Commit) -> None:
+        assert self._state is not None
+        self._state = self._state.after(commit)
+        if commit["kind"] == "clean":
+            self._deleted.update(path for path in commit["files"] if not path.startswith("objects/"))

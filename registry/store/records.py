@@ -1,0 +1,66 @@
+"""Outcome records: one row for each job, with its state and its result together."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from registry.store.buffer import counted_frames
+from registry.store.files import Files
+from registry.store.ids import IdSet
+from registry.store.model import Piece
+from registry.store.parquet import ParquetReader
+from registry.values import arrays
+
+ERROR_COLUMNS = ("job_error_kind", "job_error", "job_error_place", "job_traceback")
+_REQUIRED = ("job_id", "job_started", "job_nanos")  # never null, and quicker to write when Parquet knows it
+
+
+def record_schema(schemas: Iterable[Any]) -> Any:
+    """The columns of all these, with `job_id` first."""
+    types = dict.fromkeys(_REQUIRED, pa.int64())
+    for schema in schemas:
+        types.update(zip(schema.names, schema.types, strict=True))
+    return pa.schema([pa.field(name, kind, nullable=name not in _REQUIRED) for name, kind in types.items()])
+
+
+def read_records(
+    files: Files, piece: Piece, jobs: IdSet | None = None, columns: Sequence[str] | None = None
+) -> Iterator[Any]:
+    """The records of a piece that count, or those of `jobs` among them, a bounded table at a time."""
+    wanted = piece.jobs if jobs is None else piece.jobs & jobs
+    for table in _tables(files, piece, wanted, columns):
+        if len(kept := table if len(wanted) == piece.rows else wanted.keep_rows(table)):
+            yield kept
+
+
+def _tables(files: Files, piece: Piece, wanted: IdSet, columns: Sequence[str] | None) -> Iterator[Any]:
+    if piece.frames:
+        for frame in counted_frames(files, piece):
+            if frame.piece and frame.piece.jobs & wanted:
+                table = arrays.from_ipc(frame.records)
+                yield table if columns is None else table.select([c for c in columns if c in table.column_names])
+        return
+    reader = ParquetReader(files, piece.file)
+    for group in range(len(reader)):
+        if wanted & IdSet.span(*reader.id_bounds(group)):
+            yield reader.read(group, columns)
+
+
+def schema_and_records(files: Files, piece: Piece, jobs: IdSet | None = None) -> tuple[Any, Iterable[Any]]:
+    """For rewriting a piece. The frames of a buffer can each have other columns."""
+    if piece.file["size"] <= 32 << 20:
+        tables = list(read_records(files, piece, jobs))
+        return record_schema(table.schema for table in tables), tables
+    schemas = (table.schema for table in read_records(files, piece, jobs))
+    schema = record_schema(schemas if piece.frames else [ParquetReader(files, piece.file).schema])
+    return schema, read_records(files, piece, jobs)
+
+
+def find_record(files: Files, pieces: Iterable[Piece], job_id: int, columns: Sequence[str]) -> dict[str, Any]:
+    """Some columns of one job's record; none if it has no record."""
+    for piece in pieces:
+        if job_id in piece.done or job_id in piece.failed:
+            for table in read_records(files, piece, IdSet.of([job_id]), ["job_id", *columns]):
+                return dict(table.to_pylist()[0])
+    return {}

@@ -1,0 +1,143 @@
+"""One registry's files: opening them, creating them, and taking snapshots."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from registry.base.errors import DamageError, RegistryError
+from registry.store import layout
+from registry.store.files import Files, open_files, random_name
+from registry.store.log import Log
+from registry.store.objects import Objects
+from registry.store.snapshot import Run, Snapshot
+
+Location = str | os.PathLike[str]
+
+# What an empty folder may hold: leavings of a file manager, or of a creation that was cut short.
+_HARMLESS = re.compile(r"\.DS_Store|lost\+found|\.nfs.*|\.fuse_hidden.*|registry\.json\..*\.tmp")
+
+
+class Store:
+    def __init__(
+        self,
+        location: Location,
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        readonly: bool = False,
+        create: bool = False,
+    ) -> None:
+        self.files = open_files(location, storage_options)
+        self.storage_options = dict(storage_options or {})
+        self.readonly = readonly
+        self.id = read_marker(self.files) or self._create(allowed=create and not readonly)
+        self.log = Log(self.files)
+        self.objects = Objects(self.files)
+        self._latest: Snapshot | None = None
+
+    def _create(self, *, allowed: bool) -> str:
+        files = self.files
+        if not allowed:
+            raise RegistryError(f"There is no registry at {files.url}. Check the path.")
+        if not files.runs_jobs:
+            raise RegistryError(
+                f"There is no registry at {files.url}, and jobs can't run there: that needs a POSIX file system or S3. "
+                "Create it on one of those, and use copy_to."
+            )
+        strangers = foreign_names(files)
+        if strangers and layout.MARKER not in strangers:
+            raise RegistryError(
+                f"{files.url} is not empty (it holds {strangers[0]!r}) and is no registry. "
+                "Choose a new or empty folder."
+            )
+        files.make_folder("")
+        check_exclusive_create(files)
+        files.create(layout.MARKER, json.dumps({"format": layout.FORMAT, "id": random_name()}).encode() + b"\n")
+        return read_marker(files) or self._create(allowed=False)
+
+    @property
+    def is_writable(self) -> bool:
+        folder = self.files.folder
+        return not self.readonly and self.files.runs_jobs and (folder is None or os.access(folder, os.W_OK))
+
+    def check_writable(self, action: str) -> None:
+        if self.readonly:
+            raise RegistryError(
+                f"Can't {action}: {self.files.url} was opened read-only. Open it without readonly=True."
+            )
+        if not self.files.runs_jobs:
+            raise RegistryError(
+                f"Can't {action}: {self.files.url} can only be read and copied to. Copy it to a folder."
+            )
+
+    def snapshot(self) -> Snapshot:
+        state = self.log.read()
+        while True:
+            latest = self._latest
+            known = latest.runs if latest else {}
+            try:
+                runs = {
+                    key: (known.get(key) or Run(submission)).refreshed(self.files, submission)
+                    for key, submission in state.submissions.items()
+                }
+            except DamageError:
+                if self.log.read() is state:
+                    raise
+            else:
+                # A submission that was closed meanwhile may have been cleaned away, or written to by a late worker.
+                if not runs or runs.keys() <= self.log.read().submissions.keys():
+                    break
+            state = self.log.read()
+        if not (latest and latest.state is state and all(run is known[key] for key, run in runs.items())):
+            self._latest = latest = Snapshot(state, runs)
+        return latest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("A Registry can't be pickled. Pass its path, and open it again where it is needed.")
+
+
+def read_marker(files: Files) -> str | None:
+    """The id of the registry there, if there is one."""
+    if files.folder and os.path.isfile(files.folder):
+        raise RegistryError(f"{files.url} is a file. A registry is a folder: choose a new or empty one.")
+    try:
+        marker = json.loads(files.read(layout.MARKER))
+        version = marker["format"]
+        if type(version) is int and version > layout.FORMAT:
+            raise RegistryError(
+                f"{files.url} has format version {version}, and this batch-registry reads up to version "
+                f"{layout.FORMAT}. Upgrade batch-registry to open it."
+            )
+        if version != layout.FORMAT:
+            raise ValueError(version)
+        return str(marker["id"])
+    except FileNotFoundError:
+        if layout.commit(1).partition("/")[2] not in files.list(layout.LOG):
+            return None
+        if layout.MARKER in files.list(""):  # another driver has just created it
+            return read_marker(files)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise DamageError(
+        f"{files.where(layout.MARKER)} is missing, damaged or not ours. If this is a registry, write "
+        f'{{"format": {layout.FORMAT}, "id": "restored"}} into that file, then run `batchreg verify`.'
+    )
+
+
+def foreign_names(files: Files) -> list[str]:
+    return sorted(name for name in files.list("") if not _HARMLESS.fullmatch(name))
+
+
+def check_exclusive_create(files: Files) -> None:
+    """Everything rests on this, and some S3 clones and mounts only pretend."""
+    probe = f"{layout.MARKER}.{random_name()}.tmp"
+    try:
+        sound = files.create(probe, b"first") and not files.create(probe, b"second") and files.read(probe) == b"first"
+    finally:
+        files.delete(probe)
+    if not sound:
+        raise RegistryError(
+            f"{files.url} lets two writers both create one file, so jobs can't run there safely. "
+            "Use a POSIX file system, or an S3 store with conditional put (If-None-Match)."
+        )

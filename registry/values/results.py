@@ -1,0 +1,212 @@
+"""What a function returns, as columns, and back."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from registry.values import arrays
+from registry.values.cells import ATOMS, Cell, CellWriter
+from registry.values.decode import GetObject, decode
+from registry.values.foreign import column_cells, frame_columns
+from registry.values.frames import frame_kind
+from registry.values.names import FRAME, KEY, MAX_COLUMNS, RESULT, WIDE, by_name, is_text, named
+
+SHAPE = "job_shape"  # JSON: the keys of a dict in their order, and the class of a record
+ROWS = "job_rows"  # how many rows a data frame has
+
+_MOST_CLASSES = 8  # a function that makes a new class in each call must not cost a file for each
+
+
+class _Record(NamedTuple):
+    keys: tuple[str, ...]
+    values: list[Any]
+    stored_class: str | None  # of a dataclass or named tuple
+    whole: Cell | None  # the object itself, where its keys don't tell all
+
+
+class _Frame(NamedTuple):
+    columns: dict[str, dict[str, Any]]
+    rows: int
+    whole: Cell
+
+
+class ResultWriter:
+    """`capture` each result as it is returned, and turn many of them into `columns` later."""
+
+    def __init__(self, put: Callable[[bytes], str]) -> None:
+        self._put = put
+        self._cells = CellWriter(put)
+        self._keys: set[str] = set()
+        self._classes: dict[type, str] = {}
+
+    @property
+    def stored_classes(self) -> Iterable[str]:
+        return self._classes.values()
+
+    def note_keys(self, keys: Iterable[str]) -> None:
+        """Keys that are columns already, and so count towards the limit."""
+        self._keys.update(keys)
+
+    def capture(self, value: Any) -> Any:
+        """A copy that later changes to `value` don't reach. Raises if the value can't be stored."""
+        kind = type(value)
+        if kind is dict:
+            if ATOMS.issuperset(map(type, value.values())) and self._takes(value):
+                return value.copy()
+        elif kind is tuple or kind is list:
+            return value[:] if ATOMS.issuperset(map(type, value)) else self._cells.cell(value)
+        elif kind in ATOMS:
+            return value
+        if isinstance(value, dict):
+            return self._record(value, value, None, is_plain=kind is dict)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            fields = dict(zip(kind._fields, value, strict=True))
+            return self._record(value, fields, kind, is_plain=not getattr(value, "__dict__", None))
+        if dataclasses.is_dataclass(kind):
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+            is_plain = kind.__new__ is object.__new__ and getattr(value, "__dict__", {}).keys() <= fields.keys()
+            return self._record(value, fields, kind, is_plain=is_plain)
+        return self._frame(value) if frame_kind(value) else self._cells.capture(value)
+
+    def _takes(self, keys: Mapping[Any, Any]) -> bool:
+        """Whether these keys can be columns."""
+        if self._keys.issuperset(keys):
+            return True
+        if not all(map(_is_key, keys)) or len(self._keys | keys.keys()) > MAX_COLUMNS:
+            return False
+        self._keys.update(keys)
+        return True
+
+    def _record(self, value: Any, fields: Mapping[Any, Any], kind: type | None, *, is_plain: bool) -> Any:
+        if not all(map(_is_key, fields)):
+            return self._cells.cell(value)
+        if not self._takes(fields):
+            return self._cells.pickled(value, WIDE, "large")
+        is_plain = is_plain and set(map(type, fields)) <= {str}
+        if kind and is_plain and kind not in self._classes:
+            from registry.values.pickles import dumps
+
+            if len(self._classes) < _MOST_CLASSES:
+                self._classes[kind] = self._put(dumps(kind))
+            is_plain = kind in self._classes
+        return _Record(
+            tuple(map(str.__str__, fields)),
+            list(map(self._cells.capture, fields.values())),
+            self._classes[kind] if kind and is_plain else None,
+            None if is_plain else self._cells.pickled(value),
+        )
+
+    def _frame(self, frame: Any) -> Any:
+        columns: dict[str, Any] = {}
+        for label, column in frame_columns(frame):
+            name = "_".join(str(part) for part in label if part != "") if isinstance(label, tuple) else str(label)
+            while name in columns:
+                name += "_"
+            columns[name] = column
+        if not self._takes(columns):
+            return self._cells.pickled(frame, WIDE, "large")
+        # The arrays may be views of the frame, which the next call could change.
+        cells = {
+            name: {tag: pa.concat_arrays([array]) for tag, array in column_cells(column, self._cells).items()}
+            for name, column in columns.items()
+        }
+        return _Frame(cells, len(frame), self._cells.pickled(frame))
+
+    def columns(self, captured: Sequence[Any], kind: type | None = None) -> dict[str, Any]:
+        """`kind` is the type of all the captured values, if that is known."""
+        kinds = {kind} if kind else set(map(type, captured))
+        if kinds.isdisjoint((dict, _Record, _Frame)):
+            return named(RESULT, "", self._cells.columns(captured, *kinds if len(kinds) == 1 else ()))
+        if kinds == {dict} and list(chain.from_iterable(captured)) == list(captured[0]) * len(captured):
+            return self._alike(captured, _form(captured[0]))
+        forms: dict[Any, list[int]] = {}
+        for position, value in enumerate(captured):
+            forms.setdefault(_form(value), []).append(position)
+        tables = [arrays.table_of(self._alike([captured[p] for p in at], form)) for form, at in forms.items()]
+        if len(tables) == 1:
+            return arrays.columns_of(tables[0])
+        order = list(chain.from_iterable(forms.values()))
+        return arrays.columns_of(
+            arrays.stack(tables).take(arrays.integers(sorted(range(len(order)), key=order.__getitem__)))
+        )
+
+    def _alike(self, values: Sequence[Any], form: Any) -> dict[str, Any]:
+        if form is None:
+            return self.columns(values)
+        if form is _Frame:
+            return self._frames(values)
+        kind, keys, stored_class, has_whole = form
+        shape = json.dumps({"keys": keys, "class": stored_class} if stored_class else {"keys": keys})
+        columns = {SHAPE: pa.repeat(arrays.texts([shape])[0], len(values))}
+        rows = values if kind is dict else [value.values for value in values]
+        for slot, key in enumerate(keys):
+            columns |= named(KEY, key, self._cells.columns(list(map(itemgetter(key if kind is dict else slot), rows))))
+        if has_whole:
+            columns |= named(RESULT, "", self._cells.columns([value.whole for value in values]))
+        return columns
+
+    def _frames(self, frames: Sequence[_Frame]) -> dict[str, Any]:
+        columns = {ROWS: arrays.integers([frame.rows for frame in frames])}
+        columns |= named(RESULT, "", self._cells.columns([frame.whole for frame in frames]))
+        found: dict[str, dict[int, Any]] = {}
+        for position, frame in enumerate(frames):
+            for name, cells in frame.columns.items():
+                for column, array in named(FRAME, name, cells).items():
+                    found.setdefault(column, {})[position] = array
+        for column, parts in found.items():
+            rows = arrays.lists(list(parts.values()), pa.concat_arrays(list(parts.values())))
+            columns[column] = arrays.spread(rows, list(parts), len(frames))
+        return columns
+
+
+def _is_key(key: Any) -> bool:
+    return isinstance(key, str) and is_text(str.__str__(key))
+
+
+def _form(value: Any) -> Any:
+    """Equal for values that fill the same columns."""
+    kind = type(value)
+    if kind is dict:
+        return dict, tuple(value), None, False
+    if kind is _Record:
+        return _Record, value.keys, value.stored_class, value.whole is not None
+    return _Frame if kind is _Frame else None
+
+
+class ResultReader:
+    def __init__(self, get: GetObject) -> None:
+        self._get = get
+        self._makers: dict[str, tuple[list[str], Callable[[Iterable[tuple[str, Any]]], Any]]] = {}
+
+    def values(self, table: Any) -> list[Any]:
+        columns, length = arrays.columns_of(table), len(table)
+        values = list(decode(by_name(columns, RESULT).get("", {}), length, self._get))
+        if SHAPE in columns:
+            keys = {key: decode(cells, length, self._get) for key, cells in by_name(columns, KEY).items()}
+            for row, shape in enumerate(columns[SHAPE].to_pylist()):
+                if shape and values[row] is None:
+                    names, make = self._makers.get(shape) or self._maker(shape)
+                    values[row] = make([(name, keys[name][row]) for name in names])
+        return values
+
+    def _maker(self, shape: str) -> tuple[list[str], Callable[[Iterable[tuple[str, Any]]], Any]]:
+        from registry.values.pickles import loads
+
+        facts = json.loads(shape)
+        kind: Any = loads(self._get(facts["class"])) if "class" in facts else None
+
+        def make_record(fields: Iterable[tuple[str, Any]]) -> Any:
+            if issubclass(kind, tuple):
+                return tuple.__new__(kind, [value for _, value in fields])
+            record = object.__new__(kind)
+            for name, value in fields:
+                object.__setattr__(record, name, value)
+            return record
+
+        self._makers[shape] = (facts["keys"], make_record if kind else dict)
+        return self._makers[shape]

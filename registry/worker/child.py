@@ -1,0 +1,271 @@
+"""The child makes the calls. It is the only process of a worker that runs the user's code.
+
+Calls are made in laps of about two milliseconds. The clock, the output and the memory are looked at
+between laps, and outcomes are handed to the supervisor every few laps.
+"""
+
+import atexit
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import compress
+from typing import Any, NoReturn
+
+from registry.base.errors import DamageError, RegistryError, StorageError
+from registry.store.files import open_files
+from registry.store.objects import Objects
+from registry.values import arrays
+from registry.worker import failures, seeding
+from registry.worker.batch import Batch
+from registry.worker.calling import Arguments, make_lap
+from registry.worker.code import check_python, thaw
+from registry.worker.job import Job, job_folder, set_job_finder
+from registry.worker.link import (
+    CURSOR,
+    HALT,
+    IN_LAP,
+    LAP,
+    LAP_NUMBER,
+    LAP_START,
+    Board,
+    Channel,
+    Failure,
+    Setup,
+    Signal,
+    Task,
+)
+from registry.worker.output import Output
+from registry.worker.recycling import Recycler
+from registry.worker.start import storage_options
+
+STACK_SIGNAL = signal.SIGVTALRM  # asks for the stack of a hung call; no program has another use for it
+
+_LAP_SECONDS = 0.002
+_OWN_LAP = 0.0008  # a call that takes this long is timed alone
+_HAND_OVER_SECONDS = 0.03
+_POSITIONS = list(range(LAP))
+
+
+def serve(channel: Channel, board: Board, setup: Setup) -> NoReturn:
+    try:
+        child = _Child(channel, board, setup)
+        channel.send(Signal("idle"))
+        while task := channel.receive():
+            channel.send(Signal(child.run(task)))
+    except ConnectionError:
+        pass
+    except BaseException as error:
+        text = str(error) if isinstance(error, RegistryError) else traceback.format_exc()
+        channel.send(
+            Signal("error", (text, getattr(error, "errno", None) if isinstance(error, StorageError) else None))
+        )
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+class _Child:
+    def __init__(self, channel: Channel, board: Board, setup: Setup) -> None:
+        self._channel, self._board, self._setup = channel, board, setup
+        self._pid = os.getpid()
+        faulthandler.enable(board.stack)
+        faulthandler.register(STACK_SIGNAL, board.stack)
+        self._output = Output(board, enabled=setup.options.logs)
+        self._files = open_files(setup.root, storage_options())
+        objects = Objects(self._files)
+        self._code = setup.version.code
+        check_python(self._code)
+        fn, const = thaw(self._code, objects)
+        self._output.capture()
+        self._streams = seeding.Streams()
+        self._streams.seed(os.urandom(16))  # a module that seeds on import would give all workers one stream
+        if setup.version.seed is not None:
+            sys.meta_path.insert(0, self._streams)
+        self._cursor = board.slots[CURSOR : CURSOR + 1]
+        self._lap = make_lap(fn, const, setup.version, self._cursor)
+        self._arguments = Arguments(self._files, setup.version)
+        self._batch = Batch(objects.put)
+        self._recycler = Recycler(setup)
+        self._size = 1  # of the next lap
+        self._pace = 0.0  # seconds for a call, lately
+        self._noisy_until = 0.0
+        self._job: Job | None = None
+        self._raised = 0  # how often the job at the lap's start has raised
+        set_job_finder(self._current_job)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._in_forked_copy)
+
+    def run(self, task: Task) -> str:
+        table = arrays.from_ipc(task.arguments)
+        self._task, self._ids = task, arrays.view(arrays.whole(table["job_id"]), "q")
+        self._seeds = None if self._setup.version.seed is None else seeding.job_seeds(self._setup.version, table)
+        self._arguments.load(table)
+        self._batch.writer.note_keys(task.keys)
+        suspects = sorted(bisect_left(self._ids, job_id) for job_id in task.crashes.keys() | task.verdicts.keys())
+        position, failed, outcome = 0, 0, ""
+        held_since = time.perf_counter()
+        while position < len(table) and not outcome and not self._board.slots[HALT]:
+            # A call that has crashed before runs alone, with all earlier work safe.
+            is_suspect = bool(suspects) and suspects[0] == position
+            if is_suspect or task.announce or time.perf_counter() - held_since >= _HAND_OVER_SECONDS:
+                self._hand_over()
+                held_since = time.perf_counter()
+            room = (suspects[0] if suspects else len(table)) - position
+            size = 1 if is_suspect or position < task.singly else int(min(self._size, room, self._recycler.calls_left))
+            before, failures_before = len(self._batch.values), len(self._batch.failures)
+            if is_suspect and self._ids[position] in task.verdicts:
+                self._condemn(self._ids[position])
+            elif task.announce and not self._may_call(self._ids[position] if size == 1 else None):
+                break
+            else:
+                outcome = self._run_lap(position, size)
+            position += len(self._batch.values) - before
+            if is_suspect and len(self._batch.values) > before:
+                del suspects[0]
+            failed += len(self._batch.failures) - failures_before
+            if failed >= task.failures_left:
+                break
+        self._hand_over()
+        return outcome or "idle"
+
+    def _may_call(self, job_id: int | None) -> bool:
+        self._channel.send(Signal("calling", job_id))
+        return bool(self._channel.receive())
+
+    def _condemn(self, job_id: int) -> None:
+        batch, failure = self._batch, self._task.verdicts[job_id]
+        batch.attempts[len(batch.values)] = max(1, self._task.crashes.get(job_id, 1))
+        if failure.log:
+            batch.logs[len(batch.values)] = failure.log
+        batch.time(1, time.time() - failure.seconds, failure.seconds)
+        batch.fail(failure)
+
+    def _run_lap(self, start: int, size: int) -> str:
+        """Make up to `size` calls. Returns why this child should end, if it should."""
+        batch, before = self._batch, len(self._batch.values)
+        started, clock = time.time(), time.perf_counter()
+        failure = self._call(start, size)
+        calls = len(batch.values) - before + (failure is not None)
+        seconds = time.perf_counter() - clock
+        if not calls:
+            self._size = 1
+            return ""
+        shared, own = self._output.collect(calls)
+        if shared or (own and self._output.was_native):
+            self._noisy_until = clock + seconds + 1  # native output can be told apart only in laps of one
+        last = start + calls - 1
+        raised, retries = 0, 0 if self._setup.options.run_once else self._setup.options.retries
+        while failure and raised < retries and not (failure.kind == "memory" and self._setup.can_climb):
+            raised = self._raised = raised + 1
+            failure = self._call(last, 1)
+            own += self._output.collect(1)[1]
+            seconds = time.perf_counter() - clock
+        self._raised = 0
+        if failure and failure.kind == "memory" and self._setup.can_climb:
+            if calls > 1:
+                batch.time(calls - 1, started, seconds)
+            return "memory"
+        if failure:
+            batch.fail(failure)
+        if shared:
+            batch.logs.update(dict.fromkeys(range(before, before + calls), shared))
+        if own:
+            batch.logs[before + calls - 1] = shared + own
+        if extra := raised + self._task.crashes.get(self._ids[last], 0):
+            batch.attempts[before + calls - 1] = 1 + extra
+        self._time(calls, started, seconds)
+        alone = self._pace > _OWN_LAP or clock < self._noisy_until or self._setup.version.call == "group"
+        self._size = 1 if alone else max(1, min(LAP, 4 * calls, int(_LAP_SECONDS / self._pace)))
+        return "recycle" if self._recycler.is_due(calls, seconds) else ""
+
+    def _time(self, calls: int, started: float, seconds: float) -> None:
+        expected = self._pace * (calls - 1)
+        if calls > 1 and seconds > 0.02 + 10 * expected and not self._board.gate[0]:
+            # The keeper ended this lap, so the time went into its last call.
+            self._batch.time(calls - 1, started, expected)
+            self._batch.time(1, started + expected, seconds - expected)
+        else:
+            self._batch.time(calls, started, seconds)
+        self._pace = max(seconds / calls, 1e-9)
+
+    def _call(self, start: int, size: int) -> Failure | None:
+        slots, batch = self._board.slots, self._batch
+        self._job = None
+        slots[CURSOR], slots[LAP_START] = 0, start
+        slots[LAP_NUMBER] += 1
+        self._board.open_gate()
+        slots[IN_LAP] = 1
+        try:
+            columns = self._arguments.slice(start, size)
+        except (StorageError, DamageError):
+            raise
+        except Exception as problem:
+            slots[IN_LAP] = 0
+            context = "its arguments can't be loaded: "
+            return failures.from_exception(problem, problem.__traceback__, context) if size == 1 else None
+        positions: Iterator[int] = iter((0,)) if size == 1 else compress(_POSITIONS, self._board.gate[:size])
+        if self._seeds is not None:
+            positions = map(self._seed_call, positions)
+        mixed, error = self._lap(positions, columns, batch.values.append, batch.kind, batch.writer.capture)
+        if self._pid < 0:
+            _end_forked_copy(error)
+        slots[IN_LAP] = 0
+        if mixed:
+            batch.adapt()
+        if error is None:
+            return None
+        stack = error.__traceback__ and error.__traceback__.tb_next
+        if stack and stack.tb_frame.f_code is batch.writer.capture.__code__:
+            if isinstance(error, StorageError):
+                raise error
+            return failures.from_exception(error, None, "the result can't be stored: ")
+        return failures.from_exception(error, stack)
+
+    def _seed_call(self, offset: int) -> int:
+        assert self._seeds is not None
+        self._streams.seed(self._seeds[self._board.slots[LAP_START] + offset])
+        return offset
+
+    def _current_job(self) -> Job:
+        position = self._board.slots[LAP_START] + self._board.slots[CURSOR]
+        job_id = self._ids[min(position, len(self._ids) - 1)]
+        if self._job is None or self._job.id != job_id:
+            resets = self._task.resets
+
+            def folder() -> str:
+                epoch = next((note.commit for note in resets if job_id in note.jobs), 0)
+                return job_folder(self._files, self._setup.registry_id, self._code["folder"], job_id, epoch)
+
+            attempt = 1 + self._raised + self._task.crashes.get(job_id, 0)
+            self._job = Job(job_id, attempt, self._seeds[position] if self._seeds else None, folder)
+        return self._job
+
+    def _before_fork(self) -> None:
+        if self._pid > 0 and self._board.slots[IN_LAP]:
+            self._current_job()
+
+    def _in_forked_copy(self) -> None:
+        """If the call returns in this copy too, the loop trips over the released cursor, and the copy ends."""
+        if self._pid > 0:
+            self._pid, job = -1, self._job
+            set_job_finder((lambda: job) if job else None)
+            self._cursor.release()
+            self._channel.socket.close()
+            faulthandler.disable()
+
+    def _hand_over(self) -> None:
+        if self._batch.values:
+            for outcomes in self._batch.drain():
+                self._channel.send(outcomes)
+
+
+def _end_forked_copy(error: Any) -> NoReturn:
+    if isinstance(error, SystemExit):
+        os._exit(error.code if isinstance(error.code, int) else error.code is not None)
+    if error is None or error.__traceback__.tb_next is None:
+        os._exit(0)
+    traceback.print_exception(error)
+    os._exit(1)

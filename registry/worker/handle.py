@@ -1,0 +1,97 @@
+"""The supervisor's hold on its child."""
+
+import math
+import os
+import select
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from registry.base.errors import RegistryError
+from registry.worker.keeper import Keeper
+from registry.worker.link import HALT, IN_LAP, Channel, Ending, Outcomes, Setup, Signal, Task
+from registry.worker.output import take_output
+
+
+class Death(NamedTuple):
+    ending: Ending
+    position: int | None  # of the call that it was in, within its task
+    stack: str
+    log: bytes
+    setup: Setup
+    was_ready: bool
+
+
+class ChildHandle:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self._board = keeper, keeper.board
+        self._channel: Channel | None = None
+        self.setup: Setup | None = None  # of the child, while there is one
+        self.is_busy = False
+        self._is_ready = False
+        self._kill_at = math.inf
+
+    @property
+    def position(self) -> int | None:
+        return self._board.position if self.is_busy else None
+
+    def start(self, setup: Setup) -> None:
+        self._board.slots[IN_LAP] = 0
+        try:
+            self._channel = self._keeper.start_child(setup)
+        except OSError:
+            raise RegistryError("A process of this worker was killed.") from None
+        self.setup, self._is_ready, self._kill_at = setup, False, math.inf
+
+    def assign(self, task: Task) -> None:
+        self._board.slots[HALT], self._kill_at, self.is_busy = 0, math.inf, True
+        self.reply(task)
+
+    def reply(self, message: object) -> None:
+        assert self._channel
+        with suppress(OSError):  # it has died, and the keeper will say how
+            self._channel.send(message)
+
+    def halt(self, grace: float = math.inf) -> None:
+        """Have it come back after the call that it is in, or be killed if that takes more than `grace`."""
+        self._board.slots[HALT] = 1
+        self._board.shut_gate()
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+
+    def wait(self, seconds: float) -> Outcomes | Signal | Death | None:
+        assert self._channel
+        if time.monotonic() >= self._kill_at:
+            self._kill_at = math.inf
+            self._keeper.kill_child()
+        ready = select.select([self._channel, self._keeper.control], [], [], max(0, seconds))[0]
+        if self._channel in ready:  # first, because all that it sent before it died counts
+            if (message := self._channel.receive()) is None:
+                return self._death(2)
+            if isinstance(message, Signal) and message.what != "calling":
+                self.is_busy, self._is_ready, self._kill_at = False, True, math.inf
+            event: Outcomes | Signal = message
+            return event
+        return self._death(0) if ready else None
+
+    def retire(self) -> None:
+        if self._channel:
+            self._channel.socket.close()
+            self._death(2)
+
+    def kill(self) -> None:
+        if self._channel:
+            with suppress(RegistryError):
+                self._death(0)
+
+    def _death(self, patience: float) -> Death:
+        assert self._channel and self.setup
+        if not select.select([self._keeper.control], [], [], patience)[0]:
+            self._keeper.kill_child()
+        ending, setup = self._keeper.ending(), self.setup
+        self._channel.socket.close()
+        self._channel, self.setup, self.is_busy = None, None, False
+        if ending is None:
+            raise RegistryError("A process of this worker was killed.")
+        stack = os.pread(self._board.stack, 1 << 16, 0).decode(errors="replace")
+        os.ftruncate(self._board.stack, 0)
+        return Death(ending, self._board.position, stack, take_output(self._board), setup, self._is_ready)

@@ -1,0 +1,77 @@
+"""What a call can know about itself."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from registry.base.errors import RegistryError
+from registry.store import layout
+from registry.store.files import Files
+from registry.store.model import Map, Version
+
+
+class Job:
+    """`id`, `attempt` (from 1), `seed` (128 bits, or None), `rng` and `dir`."""
+
+    def __init__(self, job_id: int, attempt: int, seed: bytes | None, folder: Callable[[], str]) -> None:
+        self.id = job_id
+        self.attempt = attempt
+        self.seed = None if seed is None else int.from_bytes(seed, "little")
+        self._seed, self._folder = seed, folder
+
+    @cached_property
+    def rng(self) -> Any:
+        """A NumPy Generator of this job's own."""
+        from registry.worker.seeding import generator
+
+        return generator(self._seed)
+
+    @cached_property
+    def dir(self) -> Path:
+        """A folder of this job's own, kept across attempts and fresh after a reset."""
+        folder = Path(self._folder())
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def __repr__(self) -> str:
+        return f"<job {self.id}, attempt {self.attempt}>"
+
+
+_find: Callable[[], Job] | None = None
+
+
+def current_job() -> Job:
+    """The job that is being called: its `id`, `attempt`, `seed`, `rng` and `dir`."""
+    if _find is None:
+        raise RegistryError("current_job() works only inside a job. To run one here, use reg.debug(job_id).")
+    return _find()
+
+
+def set_job_finder(find: Callable[[], Job] | None) -> Callable[[], Job] | None:
+    """A finder and not a job, so that calls which never ask pay nothing. Returns the one before."""
+    global _find
+    before, _find = _find, find
+    return before
+
+
+def job_folder(files: Files, registry_id: str, working_folder: str, job_id: int, epoch: int) -> str:
+    # An object store has no folders, so there they go where the workers already share a file system.
+    root = files.folder or os.path.join(working_folder, ".batchreg", registry_id)
+    return os.path.join(root, layout.job_dir(job_id, epoch))
+
+
+def runnable(files: Files, map_: Map) -> Version:
+    """A map's current code, as it can be run from here."""
+    version = map_.versions[map_.version]
+    if not version.code:
+        raise RegistryError(
+            f"The frozen code of map {map_.name!r} was damaged. Run its `map` call again to restore it."
+        )
+    if version.code["root"] != files.url and not os.path.isdir(version.code["folder"]):
+        with suppress(FileNotFoundError):  # the registry has moved, and its script's folder has stayed behind
+            return replace(version, code=version.code | {"folder": os.getcwd()})
+    return version

@@ -1,0 +1,200 @@
+"""The keeper forks each child, watches it, and leaves nothing of it behind.
+
+It is forked before the supervisor has threads, so its children start clean and with Arrow already
+imported. It touches no shared file, so a slow file system can't delay a timeout. And it outlives a
+killed supervisor just long enough to end the calls.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from registry.base import process
+from registry.worker.child import STACK_SIGNAL, serve
+from registry.worker.link import CURSOR, IN_LAP, LAP_NUMBER, Board, Channel, Ending, Setup
+from registry.worker.output import bound_output
+from registry.worker.stop import STOP_SIGNALS
+
+_TICK = 0.01
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Keeper:
+    """The supervisor's end."""
+
+    def __init__(self) -> None:
+        self.board = Board()
+        ours, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            ours.close()
+            _keep(Channel(theirs), self.board)
+        theirs.close()
+        self.control, self._pid, self._child = Channel(ours), pid, 0
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def start_child(self, setup: Setup) -> Channel:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.control.send(setup)
+            socket.send_fds(self.control.socket, [b"."], [theirs.fileno()])
+        self._child = self.control.receive() or 0
+        return Channel(ours)
+
+    def kill_child(self) -> None:
+        with suppress(OSError):
+            self.control.send("kill")
+
+    def ending(self) -> Ending | None:
+        """Waits for the child's end. None if the keeper itself was killed."""
+        ending: Ending | None = self.control.receive()
+        if ending:
+            self._child = 0
+        return ending
+
+    def close(self) -> None:
+        self.control.socket.close()
+        if os.waitpid(self._pid, 0)[1]:
+            _end_all(self._child)
+
+
+def _keep(control: Channel, board: Board) -> NoReturn:
+    code = 1
+    try:
+        os.setpgid(0, 0)  # a kill aimed at the supervisor's group must leave us to clean up
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        while message := control.receive():
+            if isinstance(message, Setup):  # anything else is a "kill" that came too late
+                _run_child(control, board, message)
+        code = 0
+    except ConnectionError:
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _run_child(control: Channel, board: Board, setup: Setup) -> None:
+    descriptors = socket.recv_fds(control.socket, 1, 1)[1]
+    if not descriptors:
+        return
+    keeper = os.getpid()
+    if not (pid := os.fork()):
+        try:
+            os.setpgid(0, 0)  # what a call sends to its own group stays there
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            control.socket.close()
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+            if os.getppid() == keeper:
+                os.set_inheritable(descriptors[0], False)
+                serve(Channel(socket.socket(fileno=descriptors[0])), board, setup)
+        finally:
+            os._exit(1)
+    os.close(descriptors[0])
+    try:
+        control.send(pid)
+        ending = _watch(pid, control, board, setup)
+    finally:
+        _end_all(pid)
+    control.send(ending)
+
+
+def _watch(pid: int, control: Channel, board: Board, setup: Setup) -> Ending:
+    timeout, slots = setup.options.call_timeout, board.slots
+    call, stuck, memory, cause = (-1, -1), 0.0, 0, ""
+    last = sampled = time.monotonic()
+    oom_kills = _oom_kills()
+    exits = [os.pidfd_open(pid)] if _has_pidfd() else []
+    while (code := _reap(pid)) is None:
+        if control.fileno() in select.select([control.fileno(), *exits], [], [], _TICK)[0]:
+            if control.receive() is None:
+                raise ConnectionError
+            cause = cause or "asked"
+        now, current = time.monotonic(), (slots[LAP_NUMBER], slots[CURSOR])
+        if slots[IN_LAP] and current[0] == call[0]:
+            board.shut_gate()  # the calls have turned slow: have the finished ones handed over
+        # A long gap means that the whole job was suspended, which is not the call's fault.
+        stuck = stuck + min(now - last, 1) if slots[IN_LAP] and current == call else 0
+        call, last = current, now
+        bound_output(board)
+        if setup.memory_limit and sys.platform == "linux":
+            memory = process.memory(pid)[1] or memory
+        if now - sampled > 0.5:
+            sampled, oom_kills = now, _oom_kills()
+            memory = process.memory(pid)[1] or memory
+        if not cause and timeout and stuck > timeout:
+            cause = "timeout"
+            os.kill(pid, STACK_SIGNAL)
+            time.sleep(0.1)
+        elif not cause and setup.memory_limit and memory > setup.memory_limit:
+            cause = "memory"
+        if cause:
+            os.kill(pid, signal.SIGKILL)
+    for descriptor in exits:
+        os.close(descriptor)
+    if not cause and code == -signal.SIGKILL and _oom_kills() > oom_kills:
+        cause = "memory"
+    if cause == "timeout" and (not slots[IN_LAP] or (slots[LAP_NUMBER], slots[CURSOR]) != call):
+        cause = "asked"  # it finished in the last instant, so another call would get the blame
+    return Ending(code, cause, memory, stuck)
+
+
+def _reap(pid: int) -> int | None:
+    """The child's exit code, if it has ended. Orphans that we have adopted are reaped on the way."""
+    while True:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended in (0, pid):
+            return os.waitstatus_to_exitcode(status) if ended else None
+
+
+def _end_all(group: int) -> None:
+    """Kill a child's process group, and all that left it and so fell to us."""
+    if group:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+    deadline = time.monotonic() + 10  # a process stuck in the kernel can't be ended
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for pid in _children():
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.002)
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
+
+
+def _oom_kills() -> int:
+    with suppress(OSError, IndexError), open("/proc/vmstat") as counters:
+        return int(counters.read().partition("\noom_kill ")[2].split(maxsplit=1)[0])
+    return 0
+
+
+def _has_pidfd() -> bool:
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+    except (AttributeError, OSError):
+        return False
+    return True
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

@@ -1,0 +1,46 @@
+"""One job, called again in the user's own process."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from typing import Any
+
+from registry.store.arguments import ArgumentReader
+from registry.store.ids import IdSet
+from registry.store.store import Store
+from registry.worker.calling import Arguments, call_once
+from registry.worker.code import check_python, thaw_here
+from registry.worker.job import Job, job_folder, runnable, set_job_finder
+from registry.worker.seeding import job_seeds, seeded
+
+
+def replay(store: Store, job_id: int) -> Any:
+    """With the code that the map has now."""
+    state = store.log.read()
+    map_ = state.map_of(job_id)
+    version = runnable(store.files, map_)
+    check_python(version.code)
+    ((_, table),) = ArgumentReader(store.files).windows(map_, IdSet.of([job_id]))
+    seed = None if version.seed is None else job_seeds(version, table)[0]
+
+    def folder() -> str:
+        """A copy of the job's own, so that the replay sees its checkpoints and changes none."""
+        copy = tempfile.mkdtemp(prefix=f"batchreg-job-{job_id}-")
+        own = job_folder(store.files, store.id, version.code["folder"], job_id, state.epoch(job_id))
+        if os.path.isdir(own):
+            shutil.copytree(own, copy, dirs_exist_ok=True)
+        atexit.register(shutil.rmtree, copy, ignore_errors=True)
+        return copy
+
+    job = Job(job_id, 1, seed, folder)
+    with ExitStack() as stack:
+        fn, const = stack.enter_context(thaw_here(version.code, store.objects))
+        arguments = Arguments(store.files, version)
+        arguments.load(table)
+        values = [column[0] for column in arguments.slice(0, 1)]
+        stack.callback(set_job_finder, set_job_finder(lambda: job))
+        if seed is not None:
+            stack.enter_context(seeded(seed))
+        return call_once(fn, const, version, values)

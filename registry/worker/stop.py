@@ -1,0 +1,53 @@
+"""When a worker has to stop, and why."""
+
+import math
+import os
+import signal
+import time
+
+STOP_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+    signal.SIGALRM,
+)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.signal = 0
+        self.parent = 0  # if set, the worker ends with this process
+        self._born = time.monotonic() - int(os.environ.pop("BATCHREG_SETUP_SECONDS", 0))
+        self._walltime = math.inf
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal = self.signal or number
+
+    def limit(self, walltime: float | None) -> None:
+        self._walltime = walltime or math.inf
+        if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > time.time():
+            self._walltime = min(self._walltime, int(end) - time.time() + self.age)
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._born
+
+    @property
+    def seconds_left(self) -> float:
+        """Less a margin in which to flush, because some schedulers kill without warning."""
+        return self._walltime - min(60, max(0.5, self._walltime / 20)) - self.age
+
+    @property
+    def cause(self) -> str:
+        """Empty while the worker may go on."""
+        left = self.seconds_left
+        # A warning may come minutes early. Early in a worker's life, the same signals mean preemption.
+        if left <= 0 or (self.signal in _WARNINGS and left < min(self.age, 180 + self._walltime / 20)):
+            return "walltime"
+        return "preempted" if self.signal or (self.parent and os.getppid() != self.parent) else ""

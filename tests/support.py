@@ -1,0 +1,69 @@
+"""What many tests need."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def until(condition, timeout=60):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout} s: {condition}"
+        time.sleep(0.02)
+    return value
+
+
+def write_script(source, name="script.py"):
+    path = Path(name).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def run_python(*arguments, env=None, check=True):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, check=False)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def run_script(source, *arguments, **options):
+    """Run Python source as a user's script, in the test's folder, and return what it printed."""
+    return run_python(write_script(source), *arguments, **options).stdout.strip()
+
+
+def configure(text):
+    Path("batchreg.toml").write_text(textwrap.dedent(text))
+
+
+def worker_processes():
+    """The live processes of the workers that this test started, and all that those started."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            environment = process.environ()
+            is_ours = (
+                environment.get("BATCHREG_TEST") == os.environ["BATCHREG_TEST"] and "BATCHREG_INDEX" in environment
+            )
+            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+
+
+def counts(status):
+    """The states that have jobs."""
+    states = ("new", "queued", "running", "done", "failed", "lost", "cancelled")
+    return {state: getattr(status, state) for state in states if getattr(status, state)}
