@@ -1,0 +1,214 @@
+import csv
+import datetime
+import io
+import warnings
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from registry import Registry
+from registry.define import delimited
+from registry.define.parameter_files import read_parameters
+
+CLEAN = "n,rate,label,code\n10,0.5,café,007\n2000,1234.25,two words,100\n"
+ROWS = [(10, 0.5, "café", "007"), (2000, 1234.25, "two words", "100")]
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "semicolons and decimal commas": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "tabs and decimal commas": SEMICOLONS.replace(";", "\t"),
+    "a separator line": "sep=;\n" + SEMICOLONS,
+    "a byte order mark": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "no last line end": CLEAN.rstrip(),
+    "a title": "Study 4, second try\n\n" + CLEAN,
+    "a padded title that names a parameter": "Rate;;;\nSaved;2024-01-31;;\n;;;\n" + SEMICOLONS,
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "an empty column": CLEAN.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",", " , ").replace("\n", " \n"),
+    "quotes": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "quotes and spaces": '"' + CLEAN.replace(",", '", "').replace("\n", '"\n"')[:-1],
+    "another letter case": CLEAN.replace("n,rate,label", "N,RATE,Label"),
+    "exponents": CLEAN.replace("0.5", "5E-01"),
+}
+
+
+def echo(n, rate, label, code):
+    return n, rate, label, code
+
+
+def save(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def read(path, parameters=("x", "y")):
+    columns = {}
+    for batch in read_parameters(path, parameters):
+        for name, cells in batch.items():
+            columns.setdefault(name, []).extend(cells if isinstance(cells, list) else cells.to_pylist())
+    return columns
+
+
+@pytest.fixture
+def reg(tmp_path):
+    return Registry(tmp_path / "registry")
+
+
+def test_each_format_gives_the_same_jobs(reg, tmp_path):
+    jobs = reg.map(echo, str(save(tmp_path / "params.csv", CLEAN)))
+    assert repr(list(jobs.submit(workers=1).results())) == repr(ROWS)
+
+    table = pa.table(list(zip(*ROWS, strict=True)), names=["N", "rate", "label", "code"])
+    pq.write_table(table, tmp_path / "a[1].parquet")
+    lines = '{"N": 10, "rate": 0.5, "label": "café", "code": "007"}\r\n\n'
+    lines += '{"code": "100", "N": 2000, "rate": 1234.25, "label": "two words"}'
+    for path in (tmp_path / "a[1].parquet", save(tmp_path / "params.JSONL", lines.encode("utf-8-sig"))):
+        assert reg.map(echo, path).status().done == 2
+    assert len(reg.jobs) == 2
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_file_as_people_save_it_gives_the_jobs_of_a_clean_one(reg, tmp_path, way):
+    reg.map(echo, save(tmp_path / "clean.csv", CLEAN))
+    with warnings.catch_warnings(action="error"):
+        assert len(reg.map(echo, save(tmp_path / "saved.csv", SAVED[way]))) == 2
+    assert len(reg.jobs) == 2
+
+
+def test_added_rows_leave_the_earlier_jobs_as_they_are(reg, tmp_path):
+    reg.map(echo, save(tmp_path / "params.csv", CLEAN))
+    reg.map(echo, save(tmp_path / "params.csv", CLEAN + f"2.5,3,12,x\nNA,,NA,\n{2**70},nan,true,1\n"))
+    assert len(reg.jobs) == 5
+
+
+def test_a_refused_file_registers_nothing(reg, tmp_path):
+    with pytest.raises(ValueError, match=r"params\.csv, line 4: '#DIV/0!' in column 'rate'"):
+        reg.map(echo, save(tmp_path / "params.csv", CLEAN + "1,#DIV/0!,a,b\n"))
+    with pytest.raises(ValueError, match=r"no file .*absent\.csv"):
+        reg.map(echo, tmp_path / "absent.csv")
+    assert len(reg.jobs) == 0
+
+
+def test_a_header_alone_gives_no_jobs(reg, tmp_path):
+    assert len(reg.map(echo, save(tmp_path / "params.csv", "n,rate,label,code\n"))) == 0
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "2.0", "+3", "\u22124", "1e3", "", "NA", "-inf"], [1, 2.0, 3, -4, 1000.0, None, None, float("-inf")]),
+        ([str(2**60 + 1), "0.5"], [2**60 + 1, 0.5]),
+        ([str(2**63), "1"], [2**63, 1]),
+        (["1.234", "0.5"], [1.234, 0.5]),
+        (["1,234", "2"], [1.234, 2]),
+        (["007", "100"], ["007", "100"]),
+        (["NA", "DE", "FR", "12"], ["NA", "DE", "FR", "12"]),
+        (["TRUE", "false", "NA"], [True, False, None]),
+        (['" a; b"', '"say ""hi"""', '"two\r\nlines"', '5" disk'], [" a; b", 'say "hi"', "two\nlines", '5" disk']),
+        (["2024-02-01", "2024/2/1", "1 Feb 2024", "February 1, 2024"], [datetime.date(2024, 2, 1)] * 4),
+        (["01.02.2024", "13.02.2024"], [datetime.date(2024, 2, 1), datetime.date(2024, 2, 13)]),
+        (["1/2/2024", "1/13/2024 9:30"], [datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 13, 9, 30)]),
+        (["2024-02-01T10:00:00Z"], [datetime.datetime(2024, 2, 1, 10, tzinfo=datetime.UTC)]),
+    ],
+)
+def test_what_cells_stand_for(tmp_path, cells, values):
+    path = save(tmp_path / "p.csv", "x;y\n" + "".join(f"{cell};a\n" for cell in cells))
+    with warnings.catch_warnings(action="error"):
+        assert repr(read(path)["x"]) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x;y\n1;a\n1.234;b\n", r"line 3: '1\.234' .* fraction or thousands"),
+        ("x;y\n0,5;1.234\n", r"line 2: '1\.234' .* fraction or thousands"),
+        ("x\ty\n1,234\ta\n", "line 2: '1,234' .* fraction or thousands"),
+        ("x;y\n0.5;a\n0,5;b\n", "line 3: '0,5' .* line 2 has a point"),
+        ('x,y\n"1,234",a\n', "line 2: '1,234' .* decimal comma or a thousands comma"),
+        ("x;y\n1.234,5;a\n", "line 2: .* not a plain number"),
+        ("x,y\n01/02/2024,a\n03/04/2024,b\n", "line 2: '01/02/2024' .* day or the month first"),
+        ("x,y\n13/02/2024,a\n02/13/2024,b\n", "line 3: .* month first, but"),
+        ("x,y\n13/02/24,a\n", "line 2: .* which part is the day"),
+        ("x,y\n2024-02-01,a\n2024-02-30,a\n", "line 3: '2024-02-30'"),
+        ("x,y\n1e999,a\n", "line 2: .* beyond the range"),
+        ("x,y\nkg,m\n1,2\n3,4\n", "line 2: 'kg' .* units"),
+        ("x,y\n1,2\nx,y\n3,4\n", "line 3: .* repeats the header"),
+        ("x,y\n1,a\n2,a\nabout 3,a\n", "line 4: 'about 3' .* numbers"),
+        ('x,y\n1,"a\nb"\n\n2\n', r"line 5: the header \(line 1\) has 2 cells and this line has 1"),
+        ("x\n0,5\n1,5\n", "line 2: the header"),
+        ('x,y\n1,"a\n2,b\n', "line 2: a quote is opened and never closed"),
+        ('x,y\n1,"a"b\n', "line 2: 'b' follows a closing quote"),
+        (",x,y\n0,1,2\n", "line 2: column 1 .* no name"),
+        ("x,y,x\n1,2,3\n", "line 1: several columns are named 'x'"),
+        ("1,2\n3,4\n", "line 1: '1' is a value, not a name"),
+        ("x,y\n1,a\0\n", "line 2: .* NUL"),
+        ("x,y\n1,é\n".encode() + "2,é\n".encode("cp1252"), "Save it as UTF-8"),
+        ("x,y\n1,a\n2,привет\n".encode("cp1251"), "line 3: .* Save it as UTF-8"),
+        (b"PK\x03\x04....", "is a spreadsheet"),
+        ("\n", "is empty"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_by_line(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(save(tmp_path / "p.csv", content))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"x": 1, "y": 2}\n\n{"x": 1}\n', "line 3: only one of this line and line 1 has the key 'y'"),
+        ('{"x": 1}\n{"x": 1,}\n', "line 2: .* at character"),
+        ('{"x": 1, "x": 2}\n', "line 1: the key 'x' is there twice"),
+        ('{"x": 1e999}\n', "line 1: .* beyond the range"),
+        ('[{"x": 1}]\n', "line 1: each line must be one JSON object"),
+    ],
+)
+def test_wrong_json_lines_are_refused_by_line(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(save(tmp_path / "p.jsonl", content))
+
+
+def test_json_values_are_exact(tmp_path):
+    path = save(tmp_path / "p.jsonl", "".join(f'{{"x": {x}}}\n' for x in (1, 1.0, "true", 2**70, '{"a": [" b"]}')))
+    assert repr(read(path)["x"]) == repr([1, 1.0, True, 2**70, {"a": [" b"]}])
+
+
+@pytest.mark.parametrize("cells", [["1", "2", "X"], ["sqrt", "log2", "0.5"]])
+def test_a_word_that_turns_numbers_into_text_is_named(tmp_path, cells):
+    with pytest.warns(UserWarning, match="line .: '(X|sqrt)' makes all of column 'x' text"):
+        assert read(save(tmp_path / "p.csv", "\n".join(["x", *cells])))["x"] == cells
+
+
+def test_a_title_is_skipped_with_a_warning_when_no_parameter_confirms_the_header(tmp_path):
+    with pytest.warns(UserWarning, match="line 3 was taken as the header"):
+        assert read(save(tmp_path / "p.csv", "Runs\n\na;b\n0,5;1,5\n2,5;3,5\n"), []) == {
+            "a": [0.5, 2.5],
+            "b": [1.5, 3.5],
+        }
+
+
+def test_the_end_of_a_long_file_counts_for_its_start(tmp_path):
+    content = "x,y\n" + "1,a long enough label\n" * 100_000
+    assert set(read(save(tmp_path / "p.csv", content + "007,a\n"))["x"]) == {"1", "007"}
+    with pytest.raises(ValueError, match="line 100002:"):
+        read(save(tmp_path / "p.csv", content + "1\n"))
+
+
+texts = st.text('ab ,;"\t\né', max_size=6).map(lambda text: f"a{text}b")
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(texts, texts), min_size=1), st.sampled_from(",;\t"), st.sampled_from([1, 20, 1 << 20]))
+def test_any_text_survives_wherever_the_blocks_end(tmp_path, monkeypatch, rows, separator, block):
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", block)
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("x", "y"), *rows])
+    assert list(zip(*read(save(tmp_path / "p.csv", text.getvalue())).values(), strict=True)) == rows
