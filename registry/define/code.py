@@ -23,7 +23,7 @@ from registry.define.code_settings import Setting, changed_constants, imported_s
 from registry.store.objects import Objects
 from registry.values import byvalue, origins, pickles
 from registry.values.fingerprint import SCALARS, Part, Walk
-from registry.values.sources import Source, assignment
+from registry.values.sources import Source, assignment, definitions
 from registry.values.syntax import command_text, is_edited, read_source, source_of, tree_digest
 
 _STREAMS = {("random", "Random"), ("numpy", "Generator"), ("numpy", "RandomState")}
@@ -89,6 +89,7 @@ def freeze(fn: Callable[..., Any], const: Mapping[str, Any]) -> FrozenCode:
     sources = {
         "modules": {name: [*source, name in shells] for name, source in modules.items()},
         "scripts": {file: text for file, text in texts.items() if file not in frozen_files},
+        "classes": sorted(_class_names(walk)),
         "package": getattr(sys.modules["__main__"], "__package__", None),
     }
     surroundings = {
@@ -137,6 +138,11 @@ def _needed_modules(walk: Walk, used: list[Part]) -> Iterator[str]:
     yield from (cls.__module__ for cls in walk.classes)
     namespaces = [function.__globals__ for function in walk.functions] + [part.namespace or {} for part in used]
     yield from (module.__name__ for namespace in namespaces if (module := origins.module_of(namespace)))
+
+
+def _class_names(walk: Walk) -> set[str]:
+    names = {f"{cls.__module__}:{cls.__qualname__}" for cls in walk.classes}
+    return names | {":".join(place) for place, (kind, _) in definitions(walk.imports).items() if kind == "class"}
 
 
 def _script_texts(functions: list[FunctionType]) -> dict[str, str]:

@@ -51,11 +51,15 @@ def _is_edited(cls: type) -> bool:
     from registry.values.syntax import is_edited
 
     module = sys.modules[cls.__module__]
-    if getattr(vars(module).get("__loader__"), "is_frozen", False):  # what is on disk has no bearing on it
+    if is_frozen(module):  # what is on disk has no bearing on it
         return False
     methods = [function for value in vars(cls).values() for function in functions_in(value)]
     own = [method for method in methods if method.__globals__ is vars(module) and not is_generated(method)]
     return is_importable(module) and any(is_edited(method.__code__) for method in own)
+
+
+def is_frozen(module: ModuleType) -> bool:
+    return bool(getattr(vars(module).get("__loader__"), "is_frozen", False))
 
 
 def is_importable(module: ModuleType | None) -> bool:

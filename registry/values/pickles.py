@@ -24,6 +24,8 @@ _LARGE_COPY = 1 << 20
 
 # The large values of frozen code. A result must not carry them just because a method of its class reads them.
 stored_apart: dict[int, object] = {}
+# In a worker, the classes that the frozen function uses, as "module:name". They are as the driver had them.
+frozen_classes: set[str] = set()
 
 _forms: "weakref.WeakKeyDictionary[type, Any]" = weakref.WeakKeyDictionary()
 _copies: dict[ClassKey, type] = {}  # kept alive, so that all values of one class get one class
@@ -179,7 +181,7 @@ def _own(module: str, name: str, importable: bool) -> Any:
 def _own_class(key: ClassKey, importable: bool) -> type | None:
     if key.named:
         own = _own(key.module, key.name, importable)
-        if isinstance(own, type) and field_names(own) == key.fields:
+        if isinstance(own, type) and field_names(own) == key.fields and not _is_behind(own, key):
             return own
     if (cls := byvalue.latest.get(key)) is not None:
         return cls
@@ -190,6 +192,13 @@ def _own_class(key: ClassKey, importable: bool) -> type | None:
             if type.__getattribute__(candidate, "__qualname__") == key.name and candidate.__module__ == key.module:
                 byvalue.class_key(candidate)
     return byvalue.latest.get(key)
+
+
+def _is_behind(own: type, key: ClassKey) -> bool:
+    """Whether a worker's fresh import lacks what the driver did to a class that only arguments use."""
+    if not byvalue.is_frozen(sys.modules[key.module]) or f"{key.module}:{key.name}" in frozen_classes:
+        return False
+    return byvalue.class_key(own).digest != key.digest
 
 
 def _all_classes() -> list[type]:

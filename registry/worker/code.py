@@ -129,6 +129,7 @@ class _Frozen:
         main.__package__ = self._sources["package"]
         main.__spec__ = importlib.machinery.ModuleSpec(main_name, None)
         pickles.forget()
+        pickles.frozen_classes = set(self._sources["classes"])
 
     def load(self) -> Thawed:
         unpickler = self._unpickler(self._contents["main"])

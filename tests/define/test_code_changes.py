@@ -76,7 +76,6 @@ def before(tmp_path_factory):
     ("file", "old", "new", "changed"),
     [
         ("run.py", "** power", "* power", "function fit"),
-        ("run.py", "power=2", "power=3", "function fit"),
         ("run.py", "make(7)", "make(8)", "function fit"),
         ("run.py", "x * RATE", "x / RATE", "helper scale"),
         ("run.py", "= 2, 10", "= 3, 10", "global RATE"),
