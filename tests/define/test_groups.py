@@ -83,6 +83,7 @@ def test_a_changed_group_is_a_change_to_that_job_alone(reg, tmp_path, on_change,
     with pytest.raises(ChangedError):
         reg.map(total(), groups(path, by="g"), name="total")
     assert len(reg.jobs) == 3
+    assert len(list(tmp_path.rglob("*.groups"))) == 1
     jobs = reg.map(total(), groups(path, by="g"), name="total", on_change=on_change)
     assert (jobs.status().done, len(reg.jobs)) == (done, 4)
     assert list(jobs.submit(workers=1).results()) == sums
