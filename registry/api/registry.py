@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from registry.api.jobs import Jobs
 from registry.api.selection import Selection
 from registry.base.config import load_config
-from registry.base.errors import warn
+from registry.base.errors import DamageError, warn
 from registry.base.units import Duration, show_count, to_count, to_seconds
 from registry.dispatch.watch import Watch
 from registry.display.progress import byte_progress
@@ -48,7 +49,8 @@ class Registry(Selection):
         self._store, self._watch = store, Watch(store)
         self._mapped: dict[str, Version] = {}
         self._key = (store.files.url, store.id)
-        store.log.read()
+        with suppress(DamageError):  # so that verify can be called; all else will raise it
+            store.log.read()
 
     def map(
         self,

@@ -70,8 +70,13 @@ def _check(key: str, value: Any) -> Any:
         return to_seconds(value, key)
     if key == "logs":
         return to_flag(value, key)
-    if type(value) is not (str if key == "backend" else dict):
+    expected: type = str if key == "backend" else dict
+    if not isinstance(value, expected):
         raise TypeError(f"{key} must be {'a name' if key == 'backend' else f'a table, [{key}]'}, not {value!r}")
+    return _check_table(key, value)
+
+
+def _check_table(key: str, value: Any) -> Any:
     if key == "resources":
         parse_resources(value)
     elif key == "backends" and not all(isinstance(options, dict) for options in value.values()):

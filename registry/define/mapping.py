@@ -4,13 +4,13 @@ import hashlib
 import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from registry.base.config import Config
-from registry.base.errors import ChangedError, suggest
+from registry.base.errors import ChangedError, StorageError, suggest
 from registry.base.units import show_count
 from registry.define.code import freeze
 from registry.define.signature import Signature, check_names, function_name
@@ -77,12 +77,13 @@ class MapCall:
         self._store, self._config = store, config
         self._written: list[str] = []
         self._split: Any = None
-        self._rows: Any = None
-        self._check(store.snapshot())  # before the rows are read, which may take long
+        self._axes: list[Axis] = []
+        before = store.snapshot()
+        self._check(before)  # before the rows are read, which may take long
         with ExitStack() as self._cleanup:
             if not self._groups:
                 self._stage(self._sources)
-            store.log.commit(self._decide, self._written)
+            store.log.commit(self._decide, self._written, since=before.state.number)
         return self._input
 
     def _check(self, snapshot: Snapshot) -> tuple[Map, IdSet]:
@@ -123,8 +124,16 @@ class MapCall:
             split = split_groups(self._groups.source, self._groups.by, self._store.files, folder, known)
             if not isinstance(split, str):
                 self._split = split
+                self._cleanup.callback(self._delete_unused_groups)
                 self._stage([keys_source(split.keys)])
             self._digest = split if isinstance(split, str) else split.digest
+
+    def _delete_unused_groups(self) -> None:
+        """A refused or needless split is as large as the table, so it is not left for `clean`."""
+        for ref in self._split.files:
+            if ref["path"] not in self._written:
+                with suppress(StorageError):
+                    self._store.files.delete(ref["path"])
 
     def _decide(self, _: State) -> dict[str, Any] | None:
         snapshot = self._store.snapshot()
@@ -134,6 +143,10 @@ class MapCall:
         change: dict[str, Any] = {}
         if self._digest in map_.inputs:
             self._input = map_.inputs[self._digest]
+            if any(axis.files for axis in self._axes):
+                from registry.define.placing import restore_parts
+
+                restore_parts(self._store.files, map_, self._stage_files, self._axes)
         else:
             change, changed_groups = self._place(snapshot, map_, reset)
             reset |= changed_groups
@@ -154,33 +167,34 @@ class MapCall:
         return replace(self.version, code=self._frozen.store(self._store.objects) | {"root": self._store.files.url})
 
     def _place(self, snapshot: Snapshot, map_: Map, resetting: IdSet) -> tuple[dict[str, Any], IdSet]:
-        files, next_id, order = self._store.files, snapshot.state.next_id, None
+        files, next_id = self._store.files, snapshot.state.next_id
+        change: dict[str, Any] = {}
+        reset, is_current = IdSet(), True
         if not self._count:
-            part, self._input = None, Input(IdSet())
+            self._input = Input(IdSet())
         elif not map_.jobs and not any(axis.files for axis in self._axes):  # nothing to compare, nothing to write
-            part = Part(next_id, self._count, tuple(self._axes))
-            self._input = Input(part.jobs)
+            _check_size(next_id + self._count)
+            change["part"] = Part(next_id, self._count, tuple(self._axes))
+            self._input = Input(change["part"].jobs)
         else:
-            from registry.define.matching import Rows, with_repeats
-            from registry.define.placing import place
+            from registry.define.placing import Placement
 
-            stage_files = self._stage_files
-            self._rows = self._rows or with_repeats(
-                Rows.of(stage_files, self._axes, self._count), stage_files, self._config
-            )
-            placed = place(self._rows, stage_files, files, map_, next_id, self._config)
-            part, self._input, order = placed.part, placed.input, placed.order
-        _check_size(next_id + (part.count if part else 0))
-        change, reset, is_current = {"part": part}, IdSet(), True
-        if self._split is not None and self._count:
-            from registry.define.groups_index import index_groups
+            placement = Placement(self._numbered_rows, files, map_, next_id, self._config)
+            _check_size(next_id + len(placement.missing))
+            if self._split is not None:
+                from registry.define.groups_index import index_groups
 
-            ids = self._input.jobs.to_arrow() if order is None else order
-            indexes, reset, is_current = index_groups(
-                files, snapshot, map_, ids, self._split, self._on_change, resetting
-            )
-            change |= {"groups": indexes}  # type: ignore[dict-item]
+                change["groups"], reset, is_current = index_groups(
+                    files, snapshot, map_, placement.ids(), self._split, self._on_change, resetting
+                )
+            change["part"], self._input = placement.write_part(), placement.write_input()
         return (change | {"digest": self._digest, "input": self._input} if is_current else change), reset
+
+    @cached_property
+    def _numbered_rows(self) -> Any:
+        from registry.define.matching import Rows, with_repeats
+
+        return with_repeats(Rows.of(self._stage_files, self._axes, self._count), self._stage_files, self._config)
 
 
 def _check_size(count: int) -> None:

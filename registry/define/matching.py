@@ -22,7 +22,7 @@ class Rows:
     """Jobs of some parts, by ascending id."""
 
     def __init__(self, files: Files, parts: Sequence[Part], jobs: IdSet) -> None:
-        self.parts, self.jobs, self._files = parts, jobs, files
+        self.parts, self.jobs, self.files = parts, jobs, files
         self._reader = ArgumentReader(files)
 
     @classmethod
@@ -31,7 +31,7 @@ class Rows:
         return cls(files, [Part(0, count, tuple(axes))], IdSet.span(0, count))
 
     def only(self, jobs: IdSet) -> "Rows":
-        return Rows(self._files, self.parts, jobs)
+        return Rows(self.files, self.parts, jobs)
 
     def tables(self, jobs: IdSet | None = None) -> Iterator[Any]:
         for part in self.parts:

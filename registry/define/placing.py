@@ -1,6 +1,7 @@
 """Giving a call's rows their job ids: those that the map has, and new ones for the rest."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from registry.base.config import Config
+from registry.base.errors import DamageError
 from registry.define.matching import Rows, match
 from registry.define.staging import write_axis
 from registry.store import layout
@@ -18,54 +20,66 @@ from registry.store.model import Axis, Input, Map, Part
 from registry.values import arrays
 
 
-@dataclass(frozen=True)
-class Placed:
-    part: Part | None
-    input: Input
-    order: Any  # the rows' ids, unless they ascend
+class Placement:
+    """`rows` are one part, from position 0, with their repeat numbers. Making a Placement writes nothing."""
+
+    def __init__(self, rows: Rows, files: Files, map_: Map, next_id: int, config: Config) -> None:
+        self._rows, self._files, self._next_id = rows, files, next_id
+        self._new_path = partial(layout.new_jobs_file, map_.number)
+        prefix, found = match(rows, files, map_, config)
+        self.missing = IdSet.span(len(prefix), len(rows.jobs))  # positions of the rows that the map lacks
+        if found is not None:
+            gaps = pc.indices_nonzero(found.is_null()).view(pa.int64())
+            self.missing = IdSet.from_arrow(pc.add(gaps, arrays.number(len(prefix))))
+        added = IdSet.span(next_id, next_id + len(self.missing))
+        self.jobs, self.order = prefix | added, None  # `order` has each row's id, unless they ascend
+        if found is not None:
+            found = pc.replace_with_mask(found, found.is_null(), added.to_arrow()) if added else found
+            self.jobs = prefix | IdSet.from_arrow(found)
+            order = pa.concat_arrays([prefix.to_arrow(), found])
+            self.order = None if order.equals(self.jobs.to_arrow()) else order
+
+    def ids(self) -> Any:
+        return self.jobs.to_arrow() if self.order is None else self.order
+
+    def write_part(self) -> Part | None:
+        rows, missing = self._rows, self.missing
+        if not missing:
+            return None
+        axes = rows.parts[0].axes
+        if missing == rows.jobs:
+            axes = tuple(replace(axis, files=tuple(map(self._publish, axis.files))) for axis in axes)
+        elif missing.is_span() and len(axes) == 1 and not axes[0].files:
+            axes = (replace(axes[0], rows=len(missing), start=axes[0].start + missing.start * axes[0].step),)
+        else:
+            axes = (materialise(rows.only(missing), self._files, self._new_path),)
+        return Part(self._next_id, len(missing), axes)
+
+    def write_input(self) -> Input:
+        if self.order is None:
+            return Input(self.jobs)
+        return Input(self.jobs, write_id_list(self._files, self._new_path(), self.order))
+
+    def _publish(self, ref: FileRef) -> FileRef:
+        return self._files.receive(self._new_path(), self._rows.files.checked_blocks(ref))
 
 
-def place(rows: Rows, stage_files: Files, files: Files, map_: Map, next_id: int, config: Config) -> Placed:
-    """`rows` have their repeat numbers, and their files are in `stage_files`."""
-    prefix, found = match(rows, files, map_, config)
-    missing = IdSet.span(len(prefix), len(rows.jobs))
-    if found is not None:
-        missing = IdSet.from_arrow(
-            pc.add(pc.indices_nonzero(found.is_null()).view(pa.int64()), arrays.number(len(prefix)))
-        )
-    (whole,), new_path = rows.parts, partial(layout.new_jobs_file, map_.number)
-    part = None
-    if missing == rows.jobs:
-        part = Part(next_id, whole.count, tuple(publish(axis, stage_files, files, map_.number) for axis in whole.axes))
-    elif missing.is_span() and len(whole.axes) == 1 and not (axis := whole.axes[0]).files:
-        part = Part(
-            next_id, len(missing), (replace(axis, rows=len(missing), start=axis.start + missing.start * axis.step),)
-        )
-    elif missing:
-        axis = write_axis(map(_used_columns, rows.tables(missing)), files, new_path)
-        objects = tuple(name for each in whole.axes for name in each.objects)
-        part = Part(next_id, len(missing), (replace(axis, objects=objects),))
-    added = part.jobs if part else IdSet()
-    if found is None:
-        return Placed(part, Input(prefix | added), None)
-    found = pc.replace_with_mask(found, found.is_null(), added.to_arrow()) if added else found
-    order = pa.concat_arrays([prefix.to_arrow(), found])
-    jobs = prefix | IdSet.from_arrow(found)
-    if order.equals(jobs.to_arrow()):
-        return Placed(part, Input(jobs), None)
-    return Placed(part, Input(jobs, write_id_list(files, new_path(), order)), order)
+def materialise(rows: Rows, files: Files, new_path: Any) -> Axis:
+    """Some rows of any parts, as one axis."""
+
+    def used_columns(table: Any) -> Any:
+        return table.select([n for n in table.column_names if n != "job_id" and table[n].null_count < len(table)])
+
+    objects = tuple(name for part in rows.parts for axis in part.axes for name in axis.objects)
+    return replace(write_axis(map(used_columns, rows.tables()), files, new_path), objects=objects)
 
 
-def _used_columns(table: Any) -> Any:
-    used = [name for name in table.column_names if name != "job_id" and table[name].null_count < len(table)]
-    return table.select(used)
-
-
-def publish(axis: Axis, source: Files, files: Files, map_number: int) -> Axis:
-    def copy(ref: FileRef) -> FileRef:
-        with files.writer(layout.new_jobs_file(map_number)) as file:
-            for block in source.checked_blocks(ref):
-                file.write(block)
-        return file.ref
-
-    return replace(axis, files=tuple(map(copy, axis.files)))
+def restore_parts(files: Files, map_: Map, stage_files: Files, staged: Sequence[Axis]) -> None:
+    """Mapping the same rows again puts back their files, which a purge by age takes first."""
+    fresh = {(ref["size"], ref["crc32"]): ref for axis in staged for ref in axis.files}
+    for ref in (ref for part in map_.parts for axis in part.axes for ref in axis.files):
+        if same := fresh.get((ref["size"], ref["crc32"])):
+            try:
+                files.check(ref)
+            except DamageError:
+                files.receive(ref["path"], stage_files.checked_blocks(same), atomic=True)

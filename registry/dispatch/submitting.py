@@ -33,7 +33,8 @@ from registry.store.store import Store
 _CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
 
 
-def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> None:
+def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> int:
+    """Returns how many jobs were handed over."""
     launching.environment_for(store)
     key, written = random_name(), list[str]()
     held_back = IdSet()
@@ -64,6 +65,7 @@ def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, reque
         launching.starting.discard((key, 0))
     if held_back:
         warn(f"Left out {show_count(len(held_back), 'job')} that may have started under run_once. reset() frees them.")
+    return len(state.submissions[key].owned) if key in state.submissions else 0
 
 
 def submit_script(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> str | None:
@@ -77,7 +79,8 @@ def submit_script(store: Store, watch: Watch, config: Config, jobs: IdSet | None
 
 
 def _wanted(snapshot: Snapshot, jobs: IdSet | None) -> IdSet:
-    return (snapshot.jobs if jobs is None else jobs & snapshot.jobs) - snapshot.done - snapshot.pending
+    left_behind = IdSet.union(run.unrecorded for run in snapshot.runs.values() if run.is_copied)
+    return (snapshot.jobs if jobs is None else jobs & snapshot.jobs) - snapshot.done - (snapshot.pending - left_behind)
 
 
 def _settled(store: Store, watch: Watch, jobs: IdSet | None) -> Snapshot:

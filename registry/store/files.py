@@ -141,6 +141,16 @@ class Files(ABC):
         if crc32 != ref["crc32"]:
             raise damaged(self.where(ref["path"]), "does not match its checksum")
 
+    def check(self, ref: FileRef) -> None:
+        for _ in self.checked_blocks(ref):
+            pass
+
+    def receive(self, path: str, blocks: Iterable[bytes], *, atomic: bool = False) -> FileRef:
+        with self.writer(path, atomic=atomic) as file:
+            for block in blocks:
+                file.write(block)
+        return file.ref
+
     def where(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url
 

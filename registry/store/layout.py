@@ -39,6 +39,10 @@ def new_results_file(map_number: int) -> str:
     return f"results/{map_number}/{random_name()}.parquet"
 
 
+def new_history_file() -> str:
+    return f"results/history.{random_name()}.json"
+
+
 def run(submission: str) -> str:
     return f"runs/{submission}"
 
@@ -80,6 +84,11 @@ def space_flag(submission: str, problem: str = "ok") -> str:
 
 def parse_space_flag(names: list[str]) -> str | None:
     return next((problem for problem in ("ENOSPC", "EDQUOT") if f"space.{problem}" in names), None)
+
+
+def copied_flag(submission: str) -> str:
+    """Says that `copy_to` wrote this run, so that no worker will ever add to it."""
+    return f"{chunks(submission)}/copied"
 
 
 def new_sealed_file(submission: str, chunk: int) -> str:

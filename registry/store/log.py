@@ -19,7 +19,7 @@ class Log:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._state: State | None = None
-        self._deleted: set[str] = set()  # by each `clean` that this process has seen
+        self._cleans: dict[int, set[str]] = {}  # what each `clean` that this process has seen deleted
         self._lock = threading.RLock()
 
     def read(self) -> State:
@@ -30,7 +30,8 @@ class Log:
                 return self._state
             with suppress(FileNotFoundError):
                 while True:
-                    self._apply(read_document(self._files, layout.commit(self._state.number + 1)))
+                    commit = read_document(self._files, layout.commit(self._state.number + 1))
+                    self._advance(self._state.after(commit), commit)
             return self._state
 
     def load(self, upto: int | None = None) -> State:
@@ -57,23 +58,23 @@ class Log:
                 "copy of the registry; `batchreg verify` (or reg.verify()) lists all damaged files."
             ) from None
 
-    def commit(self, decide: Callable[[State], Commit | None], written: Iterable[str] = ()) -> State:
+    def commit(self, decide: Callable[[State], Commit | None], written: Iterable[str] = (), since: int = 0) -> State:
         """Commit what `decide` makes of the latest state. If another driver gets there first, it decides again.
 
-        `written` are the files that were made for this commit.
+        `written` are the files that were made for this commit, after commit `since`.
         """
         while True:
             state = self.read()
             if (change := decide(state)) is None:
                 return state
-            if self._deleted.intersection(written):
+            if any(number > since and paths.intersection(written) for number, paths in list(self._cleans.items())):
                 raise RegistryError("A `clean` with a short grace period deleted this call's files. Run it again.")
             commit = json.loads(to_json({**change, "time": time.time(), "token": random_name()}))
             after = state.after(commit)  # first, so that a commit which can't be applied is never published
             if self._files.create(layout.commit(after.number), document(commit)):
                 with self._lock:
                     if self._state is state:
-                        self._state = after
+                        self._advance(after, commit)
                 if after.number % _CHECKPOINT_EVERY == 0:
                     with suppress(StorageError):  # it only saves time
                         self._files.replace(layout.checkpoint(after.number), document(after))
@@ -83,8 +84,7 @@ class Log:
                 self._files.list(layout.LOG)
                 time.sleep(0.05)
 
-    def _apply(self, commit: Commit) -> None:
-        assert self._state is not None
-        self._state = self._state.after(commit)
+    def _advance(self, state: State, commit: Commit) -> None:
+        self._state = state
         if commit["kind"] == "clean":
-            self._deleted.update(path for path in commit["files"] if not path.startswith("objects/"))
+            self._cleans[state.number] = set(commit["files"])

@@ -4,15 +4,16 @@ import errno
 import io
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import IO, Any
 
 import fsspec
 
 from registry.base.errors import RegistryError, StorageError
-from registry.store.files import BLOCK, Entry, Files, Writer, random_name
+from registry.store.files import BLOCK, Entry, Files, T, Writer, random_name
 
 _TRANSIENT = re.compile(r"Connect|Timeout|HTTPClientError|ResponseStreaming|IncompleteRead|ClientPayload|Disconnected")
 _TRANSIENT_CODES = ("SlowDown", "InternalError", "ServiceUnavailable", "ConditionalRequestConflict", "RequestTimeout")
@@ -22,6 +23,8 @@ class RemoteFiles(Files):
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         self.url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url).rstrip("/")
         self.runs_jobs = url.startswith(("s3://", "s3a://"))
+        # An SFTP connection can't serve several threads at once.
+        self._turn: AbstractContextManager[object] = nullcontext() if self.runs_jobs else threading.RLock()
         options = dict(storage_options)
         if self.runs_jobs:
             self.retry_waits = (0.2, 1, 2, 4, 8, 15)
@@ -40,6 +43,10 @@ class RemoteFiles(Files):
                 f"Can't connect to {self.url}: {error}. Check the address and storage_options."
             ) from error
         self._root = root.rstrip("/")
+
+    def retrying(self, verb: str, path: str, action: Callable[[], T]) -> T:
+        with self._turn:
+            return super().retrying(verb, path, action)
 
     def _key(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root

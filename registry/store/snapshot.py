@@ -24,6 +24,7 @@ class Run:
     buffers: dict[int, Buffer] = field(default_factory=dict)  # of held chunks
     marks: dict[int, int] = field(default_factory=dict)  # how large each buffer looked when it was read
     no_space: str | None = None
+    is_copied: bool = False
 
     def refreshed(self, files: Files, submission: Submission) -> "Run":
         """One listing, and a read for each chunk that has changed."""
@@ -52,7 +53,7 @@ class Run:
         no_space = layout.parse_space_flag(names)
         if not moved and submission is self.submission and (marks, no_space) == (self.marks, self.no_space):
             return self  # with all that it has worked out
-        return Run(submission, steps, buffers, marks, no_space)
+        return Run(submission, steps, buffers, marks, no_space, "copied" in names)
 
     @cached_property
     def held(self) -> list[Step]:

@@ -208,7 +208,7 @@ def _repair(state: State, commit: Commit) -> State:
         for number, map_ in state.maps.items()
     }
     state = replace(state, maps=maps, histories=tuple(ref for ref in state.histories if ref["path"] not in gone))
-    return _remove(_reset(state, commit, "reset"), commit)
+    return _reset(state, commit)
 
 
 _KINDS: dict[str, Callable[[State, Commit], State]] = {
@@ -219,7 +219,8 @@ _KINDS: dict[str, Callable[[State, Commit], State]] = {
     "close": _close,
     "reset": _reset,
     "remove": _remove,
-    "results": _results,
+    "sync": _results,
+    "merge": _results,
     "repair": _repair,
     "clean": lambda state, commit: state,
 }

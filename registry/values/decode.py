@@ -36,7 +36,7 @@ def decode(cells: Mapping[str, Any], length: int, get: GetObject) -> Sequence[An
 
 
 def _validity(column: Any) -> list[bool]:
-    return column.is_valid().to_pylist() if column.null_count else [True] * len(column)  # type: ignore[no-any-return]
+    return column.is_valid().to_pylist() if column.null_count else [True] * len(column)
 
 
 def _values(tag: str, column: Any, get: GetObject) -> list[Any]:

@@ -1,0 +1,116 @@
+"""`clean`: the only thing that deletes files."""
+
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from registry.base.errors import DamageError
+from registry.base.units import show_bytes, show_count
+from registry.maintain.summary import Progress, Summary
+from registry.store import layout
+from registry.store.files import Entry, Files, side_by_side
+from registry.store.needs import paths_in
+from registry.store.snapshot import Snapshot
+from registry.store.state import State
+from registry.store.store import Store
+
+_SUBMIT_SECONDS = 3600  # a run's folder is made a little before its submission is committed
+
+
+def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool = False) -> Summary:
+    if not dry_run:
+        store.check_writable("clean")
+    files, cutoff = store.files, time.time() - older_than
+    # Listed first: whatever is committed after this is then either too young, or seen to be needed.
+    listed = [entry for folder in layout.OWN_FOLDERS for entry in files.walk(folder)]
+    old = [entry for entry in listed if entry.modified <= cutoff or not older_than]
+    begun = {_run_of(entry.path) for entry in listed if not _is_preparation(entry)}
+    doomed: list[Entry] = []
+
+    def decide(_: State) -> dict[str, Any] | None:
+        is_needed = _needs(store, store.snapshot(), cutoff, begun)
+        doomed[:] = [entry for entry in old if not is_needed(entry)]
+        return {"kind": "clean", "files": [entry.path for entry in doomed]} if doomed and not dry_run else None
+
+    store.log.commit(decide)
+    size = sum(entry.size for entry in doomed)
+    what = f"{show_count(len(doomed), 'file')} ({show_bytes(size)})"
+    if not dry_run:
+        with progress("clean", size) as advance:
+            side_by_side(lambda entry: (_delete(files, entry), advance(entry.size)), doomed)
+        _remove_empty_folders(files, doomed)
+    text = "Nothing to delete." if not doomed else f"Would delete {what}." if dry_run else f"Deleted {what}."
+    return Summary(text, len(doomed), size)
+
+
+def _needs(store: Store, snapshot: Snapshot, cutoff: float, begun: set[str]) -> Callable[[Entry], bool]:
+    """Whether a reader or worker that started since `cutoff` may want a file."""
+    log, now = store.log, snapshot.state
+
+    def time_of(number: int) -> float:
+        try:
+            return float(log.commit_at(number)["time"])
+        except DamageError:  # purged, so old
+            return 0.0
+
+    number = now.number
+    if number and time_of(number) > cutoff:
+        number = bisect_right(range(1, now.number + 1), cutoff, key=time_of)
+    then = now if number == now.number else log.load(number)
+    since = side_by_side(log.commit_at, range(number + 1, now.number + 1))
+    paths = set(paths_in([now, then, since, snapshot.pieces]))
+    submitted = [commit["submission"]["id"] for commit in since if commit["kind"] == "submit"]
+    runs = {*then.submissions, *submitted}
+    # A worker stores a large value before the record that names it.
+    oldest_worker = min((submission.launches[0].time for submission in now.submissions.values()), default=None)
+    checkpoints = layout.parse_log(store.files.list(layout.LOG))[1]
+    kept_checkpoint = max((each for each in checkpoints if each <= number), default=0)
+    live = [(state, state.jobs) for state in (now, then)]
+
+    def is_needed(entry: Entry) -> bool:
+        folder, _, name = entry.path.partition("/")
+        if folder == layout.LOG:
+            commits, checkpoint = layout.parse_log([name])
+            return bool(commits) or any(each >= kept_checkpoint for each in checkpoint)
+        if job_dir := layout.parse_job_dir(entry.path):
+            return any(job_dir[0] in jobs and state.epoch(job_dir[0]) == job_dir[1] for state, jobs in live)
+        if folder == "objects" and oldest_worker is not None and entry.modified > oldest_worker - 60:
+            return True
+        run = _run_of(entry.path)
+        is_uncommitted = run not in begun and time.time() - entry.modified < _SUBMIT_SECONDS
+        return entry.path in paths or run in runs or bool(run and is_uncommitted)
+
+    return is_needed
+
+
+def _run_of(path: str) -> str:
+    return path.split("/")[1] if path.startswith("runs/") else ""
+
+
+def _is_preparation(entry: Entry) -> bool:
+    return entry.path.rpartition("/")[2].startswith(("space.", "plan."))
+
+
+def _delete(files: Files, entry: Entry) -> None:
+    # An object has its content's name, so somebody may have stored it anew since it was listed.
+    if files.folder and entry.path.startswith("objects/"):
+        with suppress(FileNotFoundError):
+            if os.stat(files.where(entry.path)).st_mtime != entry.modified:
+                return
+    files.delete(entry.path)
+
+
+def _remove_empty_folders(files: Files, deleted: Iterable[Entry]) -> None:
+    folders = set()
+    for entry in deleted:
+        names = entry.path.split("/")[:-1]
+        if names[0] in ("runs", "dirs"):
+            folders |= {"/".join(names[:depth]) for depth in range(2 + (names[0] == "dirs"), len(names) + 1)}
+        if run := _run_of(entry.path):
+            folders.add(layout.logs(run))
+    for folder in sorted(folders, reverse=True) if files.folder else ():
+        with suppress(OSError):
+            os.rmdir(files.where(folder))

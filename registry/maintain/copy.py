@@ -1,0 +1,136 @@
+"""`copy_to`: data first and the log last, so that the copy is a whole registry at every moment."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from registry.base.errors import RegistryError
+from registry.base.units import show_bytes, show_count
+from registry.maintain.inventory import inventory
+from registry.maintain.summary import Progress, Summary
+from registry.store import layout
+from registry.store.documents import document
+from registry.store.files import Entry, Files, side_by_side
+from registry.store.log import Log
+from registry.store.snapshot import Snapshot
+from registry.store.store import Store, foreign_names, read_marker
+
+_HOUSEKEEPING = ("close", "sync", "clean")  # commits of a copy's own that are no work, and can be undone
+
+
+@dataclass(frozen=True)
+class _Send:
+    path: str
+    size: int
+    blocks: Callable[[], Iterator[bytes]]
+    is_optional: bool = False  # it may vanish while we copy
+
+
+def copy_to(store: Store, dest: Files, progress: Progress, *, dry_run: bool = False) -> Summary:
+    source = store.files
+    if f"{dest.url}/".startswith(f"{source.url}/"):
+        raise ValueError(f"{dest.url} is the registry itself, or inside it. Copy it to another place.")
+    is_new = _check_destination(store, dest)
+    theirs = Log(dest).read()
+    snapshot = store.snapshot()
+    state = snapshot.state
+    shared = _shared_history(store, dest, theirs.number, theirs.token)
+    there = {entry.path: entry for folder in layout.OWN_FOLDERS for entry in dest.walk(folder)}
+    data, steps = _data(source, snapshot, there), _steps(snapshot, there)
+    ours = layout.parse_log(source.list(layout.LOG))[0]
+    commits = [n for n in sorted(ours) if n <= state.number and (n > shared or layout.commit(n) not in there)]
+    count, size = len(data) + len(steps) + len(commits), sum(send.size for send in data)
+    what = f"{show_count(count, 'file')} ({show_bytes(size)}) to {dest.url}"
+    if is_new and not dry_run:
+        dest.make_folder("")
+        dest.replace(layout.MARKER, source.read(layout.MARKER))
+    if not count or dry_run:
+        return Summary(f"Would copy {what}." if count else f"{dest.url} is up to date.", count, size)
+    with progress("copy", size) as advance:
+        side_by_side(partial(_send, dest, advance), data, 8)
+    side_by_side(lambda path: dest.replace(path, steps[path]), steps)
+    if Log(dest).read().token != theirs.token:
+        raise RegistryError(f"{dest.url} was changed while it was copied to. Run the copy again.")
+    for number in range(theirs.number, shared, -1):
+        dest.delete(layout.checkpoint(number))
+        dest.delete(layout.commit(number))
+    if state.number > shared:
+        # Readers start from this, so they never see a state in between, whose files we did not send.
+        dest.replace(layout.checkpoint(state.number), document(state))
+    side_by_side(lambda n: dest.replace(layout.commit(n), document(store.log.commit_at(n))), commits)
+    return Summary(f"Copied {what}.", count, size)
+
+
+def _check_destination(store: Store, dest: Files) -> bool:
+    """Whether it is yet to be made."""
+    found = read_marker(dest)
+    if found is None and (strangers := foreign_names(dest)):
+        raise RegistryError(f"{dest.url} is not empty (it holds {strangers[0]!r}). Copy to a new or empty folder.")
+    if found not in (None, store.id):
+        raise RegistryError(f"{dest.url} is another registry, not a copy of this one. To join the two, use merge.")
+    return found is None
+
+
+def _shared_history(store: Store, dest: Files, number: int, token: str) -> int:
+    """The last commit that both have."""
+    ours, theirs = store.log, Log(dest)
+    state = ours.read()
+    while number and (number > state.number or token != ours.commit_at(number)["token"]):
+        if (kind := theirs.commit_at(number)["kind"]) not in _HOUSEKEEPING:
+            raise RegistryError(
+                f"{dest.url} has work of its own (its commit {number} is a {kind}), which a copy would destroy. "
+                "Use merge to join the two, or copy to a new folder."
+            )
+        number -= 1
+        token = theirs.commit_at(number)["token"] if number else ""
+    return number
+
+
+def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_Send]:
+    sends = {}
+    for item in inventory(snapshot):
+        if item.path not in there or (item.ref and there[item.path].size != item.size):
+            sends[item.path] = _Send(
+                item.path, item.size if item.ref else _size(source, item.path), partial(item.blocks, source)
+            )
+    state, jobs = snapshot.state, snapshot.jobs
+    changing = [
+        entry
+        for entry in source.walk("dirs")
+        if (place := layout.parse_job_dir(entry.path)) and place[0] in jobs and state.epoch(place[0]) == place[1]
+    ]
+    for key in snapshot.runs:
+        changing += [
+            e
+            for folder in (layout.beats(key), layout.logs(key))
+            for e in source.walk(folder)
+            if not e.path.endswith(".tmp")
+        ]
+    for entry in changing:
+        old = there.get(entry.path)
+        # Some stores keep whole seconds only.
+        if old is None or old.size != entry.size or old.modified <= entry.modified + (old.modified % 1 == 0):
+            sends[entry.path] = _Send(entry.path, entry.size, partial(source.blocks, entry.path), is_optional=True)
+    return list(sends.values())
+
+
+def _size(files: Files, path: str) -> int:
+    with files.needed(path):
+        return files.size(path)
+
+
+def _steps(snapshot: Snapshot, there: dict[str, Entry]) -> dict[str, bytes]:
+    """Each chunk's last step says all that the earlier ones did."""
+    steps = {}
+    for key, run in snapshot.runs.items():
+        steps[layout.copied_flag(key)] = b"copied\n"
+        for step in run.steps.values():
+            steps[layout.step(key, step.chunk, step.number)] = document(step)
+    return {path: data for path, data in steps.items() if path not in there}
+
+
+def _send(dest: Files, advance: Callable[[int], object], send: _Send) -> None:
+    with suppress(*([FileNotFoundError] if send.is_optional else [])):
+        dest.receive(send.path, send.blocks(), atomic=True)
+    advance(send.size)

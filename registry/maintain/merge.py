@@ -1,0 +1,193 @@
+"""`merge`: another registry's jobs and results, matched by identity."""
+
+import tempfile
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import pyarrow.compute as pc
+
+from registry.base.config import Config
+from registry.base.errors import ChangedError
+from registry.base.units import show_count
+from registry.define.groups_index import index_groups
+from registry.define.matching import Rows
+from registry.define.placing import Placement, materialise
+from registry.define.versions import differences
+from registry.dispatch.submitting import stop_workers
+from registry.maintain.inventory import Item
+from registry.maintain.rewrite import batches, rewrite
+from registry.maintain.summary import Progress, Summary
+from registry.store.arguments import GROUP, GROUP_DIGEST, ArgumentReader
+from registry.store.files import open_files, random_name
+from registry.store.ids import IdSet
+from registry.store.model import Map, Part, jobs_of, pieces_within
+from registry.store.needs import paths_in
+from registry.store.snapshot import Snapshot
+from registry.store.state import State
+from registry.store.store import Store
+from registry.values import arrays
+
+
+def merge(store: Store, other: Store, config: Config, progress: Progress, *, dry_run: bool = False) -> Summary:
+    if not dry_run:
+        store.check_writable("merge")
+    theirs = other.snapshot()
+    for map_ in theirs.state.maps.values():
+        _own_map(store.log.read(), map_)
+    added = results = 0
+    with progress("merge", sum(piece.file["size"] for piece in theirs.pieces)) as advance:
+        for map_ in theirs.state.maps.values():
+            for part in map_.parts:
+                merger = _Merger(store, other, theirs, map_, config, dry_run)
+                added += merger.add_jobs(part)
+                results += merger.add_results(advance)
+    what = f"{show_count(added, 'job')} and {show_count(results, 'result')} from {other.files.url}"
+    return Summary(f"{'Would add' if dry_run else 'Added'} {what}.", jobs=results)
+
+
+def _own_map(state: State, theirs: Map) -> Map:
+    ours = state.find_map(theirs.name)
+    if ours is None or not ours.jobs:
+        return ours or Map(max(state.maps, default=-1) + 1, theirs.name, theirs.arguments)
+    if set(ours.arguments) != set(theirs.arguments):
+        changed = f"the arguments, {list(ours.arguments)} here and {list(theirs.arguments)} there"
+    elif ours.version != theirs.version:
+        changed = differences(ours.versions[ours.version], theirs.versions[theirs.version])
+    else:
+        return ours
+    raise ChangedError(
+        f"Map {theirs.name!r} is not the same in the two registries, so their results can't be mixed. "
+        f"What differs: {changed}. Remove the map from one of them, or run it again there with the same code."
+    )
+
+
+class _Renumbering:
+    """From their ids to ours, for the jobs of one part."""
+
+    def __init__(self, theirs: IdSet, placement: Placement) -> None:
+        self.theirs = theirs
+        is_shift = placement.order is None and theirs.is_span() and placement.jobs.is_span()
+        self._shift = placement.jobs.start - theirs.start if is_shift else None
+        self._from, self._to = (None, None) if is_shift else (theirs.to_arrow(), placement.ids())
+
+    def of_array(self, ids: Any) -> Any:
+        if self._shift is not None:
+            return pc.add(ids, arrays.number(self._shift))
+        low, high = (bound.as_py() for bound in pc.min_max(ids).values())
+        known = arrays.view(self._from, "q")
+        start, stop = bisect_left(known, low), bisect_right(known, high)
+        return self._to[start:stop].take(pc.index_in(ids, self._from[start:stop]))  # type: ignore[index]
+
+    def of_table(self, table: Any) -> Any:
+        return table.set_column(table.column_names.index("job_id"), "job_id", self.of_array(table["job_id"]))
+
+    def of_set(self, jobs: IdSet) -> IdSet:
+        windows = (jobs & self.theirs).windows(1 << 20)
+        return IdSet.union(IdSet.from_arrow(self.of_array(window.to_arrow())) for window in windows)
+
+    def whose_are(self, ours: IdSet, among: IdSet) -> IdSet:
+        """Their ids, out of `among`, that become one of `ours`."""
+        found = []
+        for window in (among & self.theirs).windows(1 << 20):
+            ids = window.to_arrow()
+            found.append(
+                IdSet.from_arrow(
+                    ours.keep_rows(arrays.table_of({"job_id": self.of_array(ids), "theirs": ids}))["theirs"]
+                )
+            )
+        return IdSet.union(found)
+
+
+class _Merger:
+    """Of one part. Its jobs and its results are a commit each, and doing either twice adds nothing."""
+
+    def __init__(self, store: Store, other: Store, theirs: Snapshot, map_: Map, config: Config, dry_run: bool) -> None:
+        self._store, self._other, self._theirs, self._map = store, other, theirs, map_
+        self._config, self._dry_run = config, dry_run
+        self._written: list[str] = []
+        self._since = store.log.read().number
+
+    def add_jobs(self, part: Part) -> int:
+        jobs = part.jobs & self._map.jobs
+        with tempfile.TemporaryDirectory(prefix="batchreg-") as scratch:
+            rows = Rows.of(self._other.files, part.axes, part.count)
+            if jobs != part.jobs:
+                stage = open_files(scratch)
+                axis = materialise(Rows(self._other.files, [part], jobs), stage, random_name)
+                rows = Rows.of(stage, [axis], len(jobs))
+            self._store.log.commit(lambda state: self._decide_jobs(rows, jobs), self._written, self._since)
+        return len(self._placement.missing)
+
+    def _decide_jobs(self, rows: Rows, jobs: IdSet) -> dict[str, Any] | None:
+        snapshot, files = self._store.snapshot(), self._store.files
+        ours = _own_map(snapshot.state, self._map)
+        self._placement = placement = Placement(rows, files, ours, snapshot.state.next_id, self._config)
+        self._number, self._ids = ours.number, _Renumbering(jobs, placement)
+        split = self._groups(ours, jobs) if self._map.groups else None
+        versions = [version for key, version in self._map.versions.items() if key not in ours.versions]
+        if self._dry_run or not (placement.missing or versions):
+            return None
+        commit = {"kind": "map", "map": ours.number, "name": ours.name, "arguments": self._map.arguments}
+        commit |= {"version": self._map.version, "versions": versions, "part": placement.write_part()}
+        if split and placement.missing:
+            commit["groups"] = indexes = index_groups(files, snapshot, ours, placement.ids(), split, "error", IdSet())[
+                0
+            ]
+            for ref in (ref for index in indexes for ref in index.files):
+                files.receive(ref["path"], self._other.files.checked_blocks(ref), atomic=True)
+        self._bring_objects(commit)
+        return commit
+
+    def _groups(self, ours: Map, jobs: IdSet) -> Any:
+        table = ArgumentReader(self._other.files).groups(self._map, jobs)
+        digests = table[GROUP_DIGEST].to_pylist()
+        if both := self._placement.jobs & ours.jobs:
+            theirs = dict(zip(self._placement.ids().to_pylist(), digests, strict=True))
+            own = ArgumentReader(self._store.files).groups(ours, both)
+            for job_id, digest in zip(own["job_id"].to_pylist(), own[GROUP_DIGEST].to_pylist(), strict=True):
+                if theirs[job_id] != digest:
+                    raise ChangedError(
+                        f"In map {ours.name!r}, the group of job {job_id} has other rows in {self._other.files.url}, "
+                        "so their results can't be mixed. Map the same table in both."
+                    )
+        refs = {ref["path"]: ref for index in self._map.groups for ref in index.files}
+        return SimpleNamespace(digests=digests, places=table[GROUP].to_pylist(), files=list(refs.values()))
+
+    def _bring_objects(self, commit: dict[str, Any]) -> None:
+        for path in dict.fromkeys(paths_in(commit)):
+            if path.startswith("objects/") and path not in self._written:
+                self._store.files.receive(path, Item(path, "", IdSet()).blocks(self._other.files), atomic=True)
+            self._written.append(path)
+
+    def add_results(self, advance: Callable[[int], object]) -> int:
+        """Their results for jobs that aren't done here, and their failures for jobs that are new here."""
+        theirs, ids, ours = self._theirs, self._ids, self._store.snapshot()
+        mapped = self._placement.jobs
+        done = ids.whose_are(mapped - ours.done, theirs.done)
+        failed = ids.whose_are(mapped - (ours.jobs - ours.new), theirs.failed)
+        spent = ids.of_set(theirs.spent) - ours.spent - ours.done
+        if self._dry_run or not (done or failed or spent):
+            return len(done)
+        merged = [
+            rewrite(self._other.files, batch, self._store.files, self._number, advance, ids.of_table)
+            for batch in batches(pieces_within(theirs.pieces, done | failed))
+        ]
+        self._bring_objects({"pieces": merged})
+        taken = IdSet()
+
+        def decide(state: State) -> dict[str, Any]:
+            nonlocal taken
+            now = self._store.snapshot()
+            _own_map(state, self._map)
+            kept = [
+                replace(piece, done=piece.done & now.jobs - now.done, failed=piece.failed & now.new) for piece in merged
+            ]
+            kept = [piece for piece in kept if piece.jobs]
+            taken = jobs_of(kept) & now.pending
+            return {"kind": "merge", "pieces": kept, "spent": spent & now.jobs}
+
+        stop_workers(self._store, self._store.log.commit(decide, self._written, self._since), taken)
+        return len(done)

@@ -1,0 +1,166 @@
+"""`verify`: every file against its checksum."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from registry.base.errors import DamageError
+from registry.base.units import show_bytes, show_count
+from registry.dispatch.submitting import stop_workers
+from registry.maintain.inventory import ARGUMENTS, CODE, RESULTS, Item, inventory
+from registry.maintain.summary import Progress, Summary
+from registry.store import layout
+from registry.store.documents import read_document
+from registry.store.files import Files, side_by_side
+from registry.store.ids import IdSet
+from registry.store.snapshot import Run, Snapshot
+from registry.store.state import State
+from registry.store.steps import Step, Steps
+from registry.store.store import Store
+
+_MOST_LINES = 200
+
+
+def verify(store: Store, progress: Progress, *, repair: bool = False, dry_run: bool = False) -> Summary:
+    files, mends = store.files, repair and not dry_run
+    if mends:
+        store.check_writable("repair")
+    problems, log_files = _check_log(files)
+    try:
+        state = store.log.load()
+    except DamageError:
+        lines = [f"  {path} {problem}" for path, problem in problems.items()]
+        advice = "The log can't be read past the damage. Restore those files from a copy of the registry."
+        return Summary("\n".join(["Damaged:", *lines, advice]), log_files, damaged=list(problems), ok=False)
+    snapshot, broken_steps = _snapshot_past_damage(files, state, problems)
+    items = {item.path: item for item in inventory(snapshot)}
+    size = sum(item.size for item in items.values())
+    with progress("verify", size) as advance:
+        found = side_by_side(
+            lambda item: _problem(files, item.path, partial(_read, files, item, advance)), items.values(), 8
+        )
+    problems |= {path: problem for path, problem in zip(items, found, strict=True) if problem}
+    if problems:
+        # What a sync and a clean have replaced meanwhile is no loss.
+        snapshot = _snapshot_past_damage(files, store.log.load(), {})[0]
+        needed = {item.path for item in inventory(snapshot)}
+        problems = {path: problem for path, problem in problems.items() if path in needed or path not in items}
+    checked = f"Checked {show_count(len(items) + log_files, 'file')} ({show_bytes(size)})"
+    if not problems:
+        return Summary(f"{checked}: all are sound.", len(items) + log_files, size)
+    hit = [item for item in inventory(snapshot) if item.path in problems]
+    hit += [Item(path, RESULTS, step.jobs) for path, (_, step) in broken_steps.items()]
+    if mends:
+        _repair(store, problems, broken_steps)
+    text = "\n".join([f"{checked}: {len(problems):,} damaged.", *_lines(problems, hit), *_advice(hit, repair, mends)])
+    jobs = len(IdSet.union(item.jobs for item in hit))
+    is_sound = mends and not any(item.holds == ARGUMENTS for item in hit)
+    return Summary(text, len(items) + log_files, size, jobs, list(problems), is_sound)
+
+
+def _read(files: Files, item: Item, advance: Callable[[int], object]) -> None:
+    for block in item.blocks(files):
+        advance(len(block) if item.ref else 0)
+
+
+def _problem(files: Files, path: str, read: Callable[[], object]) -> str:
+    """Only damage is a problem. An I/O error rises, since it says nothing about the file."""
+    try:
+        with files.needed(path):
+            read()
+    except DamageError as error:
+        return str(error).removeprefix(f"{files.where(path)} ").partition(". Run ")[0]
+    return ""
+
+
+def _check_log(files: Files) -> tuple[dict[str, str], int]:
+    commits, checkpoints = layout.parse_log(files.list(layout.LOG))
+    paths = [
+        *map(layout.commit, range(1, max(commits | checkpoints, default=0) + 1)),
+        *map(layout.checkpoint, checkpoints),
+    ]
+    given_up = set()
+
+    def read(path: str) -> None:
+        body = read_document(files, path)
+        if body.get("kind") == "repair":
+            given_up.update(body["files"])
+
+    found = zip(paths, side_by_side(lambda path: _problem(files, path, partial(read, path)), paths), strict=True)
+    was_cleaned = {(layout.checkpoint(number), "is missing") for number in checkpoints}
+    return {
+        path: text for path, text in found if text and path not in given_up and (path, text) not in was_cleaned
+    }, len(paths)
+
+
+def _snapshot_past_damage(
+    files: Files, state: State, problems: dict[str, str]
+) -> tuple[Snapshot, dict[str, tuple[Steps, Step]]]:
+    """A chunk whose last step can't be read counts as not begun."""
+    runs, broken = {}, {}
+    for key, submission in state.submissions.items():
+        steps, known = Steps(files, submission), {}
+        for chunk, number in steps.listing()[0].items():
+            path = layout.step(key, chunk, number)
+            try:
+                known[chunk] = steps.read(chunk, number)
+            except DamageError:
+                problems[path] = "does not match its checksum"
+                known[chunk] = replace(steps.planned(chunk), number=number)
+                broken[path] = (steps, replace(known[chunk], jobs=known[chunk].jobs & submission.owned))
+            except FileNotFoundError:  # closed and cleaned since
+                pass
+        runs[key] = Run(submission, known).refreshed(files, submission)
+    return Snapshot(state, runs), broken
+
+
+def _repair(store: Store, problems: dict[str, str], broken_steps: dict[str, tuple[Steps, Step]]) -> None:
+    for steps, step in broken_steps.values():
+        steps.take(replace(step, jobs=IdSet()))
+    jobs = IdSet()
+
+    def decide(state: State) -> dict[str, Any]:
+        nonlocal jobs
+        hit = [item for item in inventory(store.snapshot()) if item.path in problems]
+        unreadable = (step.jobs for _, step in broken_steps.values())
+        jobs = IdSet.union([*(item.jobs for item in hit if item.holds == RESULTS), *unreadable]) & state.jobs
+        versions = sorted({item.version for item in hit if item.holds == CODE})
+        return {"kind": "repair", "jobs": jobs, "files": list(problems), "versions": versions}
+
+    stop_workers(store, store.log.commit(decide), jobs)
+
+
+def _lines(problems: dict[str, str], hit: list[Item]) -> list[str]:
+    by_path: dict[str, list[Item]] = {}
+    for item in hit:
+        by_path.setdefault(item.path, []).append(item)
+    lines = []
+    for path, problem in list(problems.items())[:_MOST_LINES]:
+        items = by_path.get(path, [])
+        jobs = IdSet.union(item.jobs for item in items)
+        lines.append(f"  {path} {problem}" + (f": the {items[0].holds} of {_show_ids(jobs)}" if jobs else ""))
+    return lines + ([f"  and {len(problems) - _MOST_LINES:,} more"] if len(problems) > _MOST_LINES else [])
+
+
+def _show_ids(jobs: IdSet) -> str:
+    spans = jobs.spans(5)
+    if spans is None:
+        return f"{show_count(len(jobs), 'job')} between {jobs.start} and {jobs.stop - 1}"
+    ids = ", ".join(str(start) if stop - start == 1 else f"{start}-{stop - 1}" for start, stop in spans)
+    return f"{show_count(len(jobs), 'job')} ({ids})"
+
+
+def _advice(hit: list[Item], repair: bool, mended: bool) -> list[str]:
+    lost = show_count(len(IdSet.union(item.jobs for item in hit if item.holds == RESULTS)), "job")
+    lines = [f"A repair{'' if repair else ' (repair=True, or --repair)'} would make {lost} new again."]
+    if mended:
+        lines = [f"Made {lost} new again; submit runs them."]
+    if any(item.holds == CODE for item in hit):
+        lines.append("After the repair, the same `map` call stores the code again.")
+    if any(item.holds == ARGUMENTS for item in hit):
+        lines.append(
+            "Arguments can't be repaired from here, and their results are kept. Run the same `map` call again, "
+            "which restores them where it can; if not, remove those jobs and map them again."
+        )
+    return lines
