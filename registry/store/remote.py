@@ -177,7 +177,7 @@ class _Ranges(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         stop = self._size if size is None or size < 0 else min(self._size, self._position + size)
-        data: bytes = self._fs.cat_file(self._key, self._position, stop) if stop > self._position else b""
+        data: bytes = self._fs.cat_file(self._key, start=self._position, end=stop) if stop > self._position else b""
         self._position += len(data)
         return data
 
@@ -189,7 +189,7 @@ def duckdb_filesystem(files: Files) -> Any:
         def _fetch_range(self, start: int, end: int) -> bytes:
             def read() -> bytes:
                 assert isinstance(files, RemoteFiles)
-                return bytes(files._fs.cat_file(files._key(self.path), start, min(end, self.size)))
+                return bytes(files._fs.cat_file(files._key(self.path), start=start, end=min(end, self.size)))
 
             return files.retrying("read", self.path, read)
 
