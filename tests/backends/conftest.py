@@ -4,6 +4,7 @@ import uuid
 import pytest
 import registry_backends
 from services.standins.programs import StandIn
+from services.study import Study
 
 CLASSES = {"slurm": "Slurm", "lsf": "LSF", "pbs": "PBS", "torque": "Torque"}
 NEED_SERVERS = ("slurm", "bare_slurm", "sge", "ssh")
@@ -53,3 +54,13 @@ def site(request, stand_in):
     elif kind != "local":
         stand_in(kind)
     return kind.removeprefix("bare_"), {}
+
+
+@pytest.fixture
+def study(tmp_path, monkeypatch):
+    (folder := tmp_path / "my study's").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("BATCHREG_BACKEND", raising=False)
+    made = Study(folder)
+    yield made
+    made.close()

@@ -48,9 +48,18 @@ def running(script, **settings):
     folder = Path(tempfile.mkdtemp(prefix=f"tb-{Path(script).stem}-", dir="/tmp"))
     folder.chmod(0o755)
     service = Service(script, folder, {name: str(value) for name, value in settings.items()})
+    # Should this process be killed, the pipe closes without a line, and the server is stopped all the same.
+    guard = subprocess.Popen(
+        ["bash", "-c", 'read -r || { "$@" && rm -rf "$0"; }', folder, *service._command, "stop", folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
     try:
         service.run("start")
         yield service
     finally:
         service.run("stop")
+        guard.communicate(b"stopped\n")
         shutil.rmtree(folder, ignore_errors=True)
