@@ -239,10 +239,11 @@ class Selection:
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page on how the jobs ran."""
         from registry.display.report import write_report
+        from registry.query.output_file import OutputFile
 
-        sight = self._watch.look(self._ids)
+        output, sight = OutputFile(path), self._watch.look(self._ids)
         with self._session() as session:
-            write_report(path, self._store, sight, self._among(sight.snapshot), session)
+            write_report(output, self._store, sight, self._among(sight.snapshot), session)
 
     def _repr_html_(self) -> str:
         from html import escape

@@ -132,9 +132,9 @@ class Session:
         return self.run(lambda: self.connection.sql(query, params=params).to_arrow_table(), query)
 
     @contextmanager
-    def stream(self, query: str, params: Any = None) -> Iterator[Any]:
+    def stream(self, query: str, params: Any = None, rows: int = 1 << 16) -> Iterator[Any]:
         """A reader of Arrow batches. Errors that come while it is read are explained too."""
-        reader = self.run(lambda: self.connection.sql(query, params=params).to_arrow_reader(1 << 16), query)
+        reader = self.run(lambda: self.connection.sql(query, params=params).to_arrow_reader(rows), query)
         import pyarrow as pa
 
         def batches() -> Iterator[Any]:

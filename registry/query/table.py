@@ -22,10 +22,7 @@ class Table:
     __module__ = "registry"
 
     def __init__(self, table: Any) -> None:
-        names = list(table.column_names)
-        for position, name in enumerate(names):
-            while names[position] in names[:position]:
-                names[position] = f"{name}_{position}" if names[position] == name else names[position] + "_"
+        names = distinct_names(table.column_names)
         self._table = pa.Table.from_arrays([plain_column(column) for column in table.columns], names=names)
 
     @property
@@ -96,7 +93,7 @@ class Table:
     def _text(self, most: int = _ROWS_SHOWN) -> str:
         lines = self._cells(most)
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        pads = [str.rjust if _is_number(field.type) else str.ljust for field in self._table.schema]
+        pads = [str.rjust if is_number(field.type) else str.ljust for field in self._table.schema]
         lines.insert(1, ["─" * width for width in widths])
         text = [
             "  ".join(pad(cell, width) for cell, width, pad in zip(line, widths, pads, strict=True)).rstrip()
@@ -116,6 +113,15 @@ class Table:
         return (
             f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table><p>{show_count(len(self), 'row')}</p>"
         )
+
+
+def distinct_names(wanted: list[str]) -> list[str]:
+    """A query can give two columns one name."""
+    names = list(wanted)
+    for position, name in enumerate(wanted):
+        while names[position] in names[:position]:
+            names[position] = f"{name}_{position}" if names[position] == name else names[position] + "_"
+    return names
 
 
 def plain_column(column: Any) -> Any:
@@ -151,7 +157,7 @@ def _without_duck_types(value: Any) -> Any:
     return int(value) if isinstance(value, Decimal) and value.as_tuple().exponent == 0 else value
 
 
-def _is_number(kind: Any) -> bool:
+def is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 

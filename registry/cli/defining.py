@@ -1,0 +1,80 @@
+"""batchreg map."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+
+from registry.base.units import show_count
+from registry.cli.options import json_flag
+from registry.cli.output import show_outcome
+
+
+@click.command("map")
+@click.argument("registry")
+@click.argument("function")
+@click.argument("parameters", type=click.Path(exists=True, dir_okay=False))
+@click.option("--name", metavar="NAME", help="The map's name, if not the function's.")
+@click.option("--const", metavar="KEY=VALUE", multiple=True, help="An argument for every call: JSON, or else text.")
+@click.option("--seed", metavar="N", type=int, help="Give each job its own repeatable random streams.")
+@click.option("--seed-by", metavar="COLUMN", multiple=True, help="Seed by this argument only. Repeatable.")
+@click.option(
+    "--on-change",
+    type=click.Choice(["error", "keep", "rerun"]),
+    default="error",
+    help="What to do with results that other code made.",
+)
+@json_flag
+def map_(
+    registry: str,
+    function: str,
+    parameters: str,
+    name: str | None,
+    const: tuple[str, ...],
+    seed: int | None,
+    seed_by: tuple[str, ...],
+    on_change: str,
+    as_json: bool,
+) -> None:
+    """Define a job for each row of a parameter file.
+
+    FUNCTION is FILE.py:NAME or MODULE:NAME. PARAMETERS is a CSV, TSV, JSON Lines or Parquet file, whose columns are
+    the function's arguments. Rows that the map already has are not added again. This creates REGISTRY if need be.
+
+    \b
+    Example:
+      batchreg map runs/a model.py:fit params.csv --seed 1 --const tolerance=1e-6
+    """
+    from registry.base.config import load_config
+    from registry.cli.functions import load_function
+    from registry.define.mapping import MapCall
+    from registry.store.store import Store
+
+    shared, config = _constants(const), load_config()
+    with redirect_stdout(sys.stderr):  # what the user's module prints is no data of ours
+        call = MapCall(load_function(function), [parameters], shared, name, (seed, list(seed_by) or None), on_change)
+    store = Store(registry, create=True)  # only now, so that a mistake above leaves nothing behind
+    store.check_writable("map")
+    before = store.log.read().jobs
+    jobs = call.commit(store, config).jobs
+    added = len(jobs - before)
+    sentence = f"Mapped {call.name!r} over {show_count(len(jobs), 'row')}, and added {show_count(added, 'job')}."
+    show_outcome(sentence, {"map": call.name, "jobs": len(jobs), "added": added}, as_json)
+
+
+def _constants(pairs: tuple[str, ...]) -> dict[str, Any]:
+    constants: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not key or not equals or key in constants:
+            raise ValueError(f"--const takes KEY=VALUE, once for each key, not {pair!r}.")
+        try:
+            constants[key] = json.loads(text)
+        except ValueError:
+            constants[key] = text
+    return constants
+
+
+COMMANDS = (map_,)

@@ -1,0 +1,159 @@
+"""batchreg errors, log and report."""
+
+import json
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from registry.base.errors import suggest
+from registry.base.units import show_count
+from registry.cli.options import json_flag, selection
+from registry.cli.output import say, show, show_json_array, show_table
+
+if TYPE_CHECKING:
+    from registry.api.selection import Selection
+
+Log = tuple[dict[str, Any], bytes]  # whose it is, and its content
+
+_TRACEBACKS_SHOWN = 5
+
+
+@click.command()
+@selection
+@json_flag
+def errors(jobs: "Selection", as_json: bool) -> None:
+    """List the failed and lost jobs by cause.
+
+    Each cause has a count and an example. The commonest come first, with their tracebacks.
+
+    \b
+    Example:
+      batchreg errors runs/a --map fit
+    """
+    from registry.query.failures import causes
+
+    if as_json:
+        table = jobs.errors().to_arrow()
+        return show_table(table.schema, table.to_batches(), as_json=True)
+    files, snapshot = jobs._store.files, jobs._watch.look(jobs._ids).snapshot
+    if not (found := causes(files, snapshot, jobs._among(snapshot))):
+        return say("No job is failed or lost.")
+    for rank, cause in enumerate(found):
+        place = f" at {cause.place}" if cause.place else ""
+        show(f"{show_count(cause.count, 'job')} of {cause.map}: {cause.kind}{place}")
+        story = cause.traceback if cause.traceback and rank < _TRACEBACKS_SHOWN else cause.error
+        show(textwrap.indent(f"For example job {cause.job_id} ({cause.arguments}):\n{story.rstrip()}\n", "  "))
+    if raised := next((cause for cause in found if cause.kind == "exception"), None):
+        replay = f"import registry; registry.Registry({json.dumps(files.url)}).debug({raised.job_id})"
+        sys.stdout.flush()
+        say(f"To replay job {raised.job_id}, run this, and then `import pdb; pdb.pm()`:")
+        say(f"  python -i -c {shlex.quote(replay)}")
+
+
+@click.command()
+@selection
+@click.argument("job_id", type=int, required=False)
+@click.option("--search", metavar="REGEX", help="Only the lines that match.")
+@click.option("--worker", metavar="NAME", help="The end of a worker's own log instead: a name such as 0.3, or all.")
+@json_flag
+def log(jobs: "Selection", job_id: int | None, search: str | None, worker: str | None, as_json: bool) -> None:
+    """Show or search what the calls printed.
+
+    Without JOB_ID it covers all the selected jobs, and each line starts with its job's id.
+
+    \b
+    Example:
+      batchreg log runs/a 17
+      batchreg log runs/a --search "did not converge" --where "n < 20"
+      batchreg log runs/a --worker all
+    """
+    if worker is not None and (job_id is not None or jobs._ids is not None):
+        raise ValueError("A worker's own log belongs to no job, so --worker goes without JOB_ID, --map and --where.")
+    logs = _job_logs(jobs, job_id) if worker is None else _worker_logs(jobs, worker)
+    if search is not None:
+        try:
+            logs = _matching(logs, re.compile(search))
+        except re.error as error:
+            raise ValueError(f"--search takes a regular expression: {error}. Put \\ before a literal sign.") from None
+    if as_json:
+        entries = (owner | {"log": content.decode(errors="replace")} for owner, content in logs)
+        return show_json_array(json.dumps(entry).encode() for entry in entries)
+    is_empty = True
+    for owner, content in logs:
+        is_empty = False
+        if job_id is None:
+            label = "/".join(map(str, owner.values())).encode()
+            content = b"".join(b"%s: %s\n" % (label, line) for line in content.splitlines())
+        if sys.stdout.isatty():
+            show(b"\n".join(content.splitlines()).decode(errors="backslashreplace"))
+        else:
+            sys.stdout.buffer.write(content)  # exactly the bytes that were printed
+    if is_empty:
+        say("No line matches." if search is not None else _why_no_log(jobs, job_id))
+
+
+def _job_logs(jobs: "Selection", job_id: int | None) -> Iterator[Log]:
+    from registry.query.logs import job_logs
+    from registry.store.ids import IdSet
+
+    snapshot = jobs._store.snapshot()
+    wanted = jobs._among(snapshot)
+    if job_id is not None:
+        snapshot.state.map_of(job_id)
+        wanted &= IdSet.of([job_id])
+    return (({"job_id": each}, content) for each, content in job_logs(jobs._store.files, snapshot, wanted))
+
+
+def _worker_logs(jobs: "Selection", wanted: str) -> Iterator[Log]:
+    from registry.dispatch.closing import histories
+
+    found = histories(jobs._store)
+    known = {_node_name(name) for history in found for name in (*history["workers"], *history["logs"])}
+    if wanted != "all" and _node_name(wanted) not in known:
+        raise ValueError(f"There is no worker {wanted!r}. {suggest(wanted, ['all', *sorted(known)[:20]])}")
+    return (
+        ({"submission": history["submission"], "worker": name}, text.encode())
+        for history in found
+        for name, text in sorted(history["logs"].items())
+        if wanted in ("all", name) or _node_name(wanted) == name
+    )
+
+
+def _node_name(worker: str) -> str:
+    """The processes 0.3.0 and 0.3.1 share the log 0.3."""
+    return ".".join(worker.split(".")[:2])
+
+
+def _matching(logs: Iterable[Log], pattern: re.Pattern[str]) -> Iterator[Log]:
+    for owner, content in logs:
+        if lines := [line for line in content.splitlines() if pattern.search(line.decode(errors="replace"))]:
+            yield owner, b"\n".join(lines) + b"\n"
+
+
+def _why_no_log(jobs: "Selection", job_id: int | None) -> str:
+    snapshot = jobs._store.snapshot()
+    if job_id is not None and job_id not in snapshot.done and job_id not in snapshot.failed:
+        return f"Job {job_id} has no log yet: that is stored when its call has ended."
+    return "Nothing was printed, or logs were switched off in batchreg.toml."
+
+
+@click.command()
+@selection
+@click.argument("file")
+def report(jobs: "Selection", file: str) -> None:
+    """Write one HTML page on how the jobs ran.
+
+    \b
+    Example:
+      batchreg report runs/a report.html
+    """
+    jobs.report(file)
+    say(f"Wrote {file}.")
+
+
+COMMANDS = (errors, log, report)

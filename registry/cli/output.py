@@ -1,0 +1,51 @@
+"""Data goes to stdout, and all else to stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from registry.display.terminal import harmless, table_lines
+
+
+def say(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)
+
+
+def show(text: object) -> None:
+    print(harmless(str(text)))
+
+
+def show_json(data: Any) -> None:
+    print(json.dumps(data, default=str))
+
+
+def show_outcome(sentence: str, data: dict[str, Any], as_json: bool) -> None:
+    """What a command that changes something has done."""
+    show_json(data) if as_json else say(sentence)
+
+
+def show_json_array(items: Iterable[bytes | memoryview]) -> None:
+    """Each item is one or more JSON values, with a comma and a line end between them."""
+    before = b"[\n"
+    for item in items:
+        sys.stdout.buffer.writelines([before, item])
+        before = b",\n"
+    sys.stdout.buffer.write(b"[]\n" if before == b"[\n" else b"\n]\n")
+
+
+def show_table(schema: Any, batches: Iterable[Any], as_json: bool) -> None:
+    """Every row, as the batches come."""
+    from registry.query.as_text import cell_values, joined, json_rows, to_text
+    from registry.query.table import distinct_names, is_number
+
+    names = distinct_names(schema.names)
+    if as_json:
+        return show_json_array(joined(json_rows(names, batch), ",\n")[:-2] for batch in batches if len(batch))
+
+    def pages() -> Iterator[list[list[str]]]:
+        for batch in batches:
+            yield [["NULL" if value is None else to_text(value) for value in cell_values(c)] for c in batch.columns]
+
+    for line in table_lines(names, list(map(is_number, schema.types)), pages()):
+        print(line)

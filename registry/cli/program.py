@@ -1,0 +1,81 @@
+"""What all commands share: how errors and warnings are printed, and the exit codes."""
+
+import io
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from registry.base.errors import IncompleteError, RegistryError, suggest
+from registry.cli.output import say
+
+_INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+
+# The library's messages name the way out in Python.
+_SPELLINGS = {
+    "errors() lists": "`batchreg errors` lists",
+    "submit() runs": "`batchreg submit` runs",
+    "reset() frees": "`batchreg reset` frees",
+    "partial=True": "--partial",
+    "verbatim=True": "--verbatim",
+    "repair=True": "--repair",
+    " (or reg.verify())": "",
+    'on_change="keep"': "--on-change keep",
+    'on_change="rerun"': "--on-change rerun",
+    "pass name= ": "pass --name ",
+}
+
+
+class Program(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        warnings.showwarning = lambda message, *_, **__: say(f"Warning: {_respelled(str(message))}")
+        return super().main(*args, **options)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of use."""
+        return list(self.commands)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"There is no command {args[0]!r}. {suggest(args[0], self.commands)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            _discard_output()
+            ctx.exit(_CLOSED_PIPE)
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+        except (RegistryError, OSError, TypeError, ValueError) as error:
+            if sys.flags.dev_mode:  # python -X dev -m registry ...
+                raise
+            _discard_output()
+            # A traceback in the middle is the user's own text.
+            story, mark, way_out = (
+                str(error).rpartition("\n") if isinstance(error, IncompleteError) else ("", "", error)
+            )
+            say(f"Error: {story}{mark}{_respelled(str(way_out))}")
+            ctx.exit(2 if isinstance(error, TypeError | ValueError) else 1)
+
+
+def _respelled(message: str) -> str:
+    for python, flag in _SPELLINGS.items():
+        message = message.replace(python, flag)
+    return message
+
+
+def _discard_output() -> None:
+    """What could not be written is still in the buffer, and Python would complain of it at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,76 @@
+"""The frame, axes and marks that the report's charts share."""
+
+import math
+from collections.abc import Iterable
+
+from registry.display.markup import Markup, tag
+
+WIDTH, LEFT, RIGHT = 960, 110, 930
+TOP, AXIS = 8, 22  # the room above the marks, and below them
+
+Ticks = Iterable[tuple[float, str]]
+
+
+class Chart:
+    """Positions are fractions of the plot's area, from its top left corner."""
+
+    def __init__(self, label: str, height: float) -> None:
+        self._label, self._height = label, height
+        self._marks: list[Markup] = []
+
+    def _x(self, x: float) -> float:
+        return LEFT + x * (RIGHT - LEFT)
+
+    def _y(self, y: float) -> float:
+        return TOP + y * self._height
+
+    def box(self, across: tuple[float, float], down: tuple[float, float], colour: str, tip: str = "") -> None:
+        """Never so thin that it vanishes."""
+        x, bottom = self._x(across[0]), self._y(down[1])
+        width, height = max(0.6, self._x(across[1]) - x), max(1.0, bottom - self._y(down[0]))
+        title = [tag("title", tip)] if tip else []
+        self._marks.append(tag("rect", *title, x=x, y=bottom - height, width=width, height=height, class_=colour))
+
+    def area(self, points: Iterable[tuple[float, float]], colour: str) -> None:
+        corners = " ".join(f"{self._x(x):.1f},{self._y(y):.1f}" for x, y in points)
+        self._marks.append(tag("polygon", points=corners, class_=colour))
+
+    def upright(self, x: float, style: str) -> None:
+        self._marks.append(tag("line", x1=self._x(x), x2=self._x(x), y1=self._y(0), y2=self._y(1), class_=style))
+
+    def label_left(self, y: float, text: str) -> None:
+        self._marks.append(tag("text", text, x=LEFT - 8, y=self._y(y) + 4, text_anchor="end"))
+
+    def x_axis(self, ticks: Ticks, *, grid: bool = True) -> None:
+        for x, text in ticks:
+            if grid:
+                self.upright(x, "grid")
+            self._marks.append(tag("text", text, x=self._x(x), y=self._y(1) + 16, text_anchor="middle"))
+
+    def y_axis(self, ticks: Ticks) -> None:
+        """Here the fractions count from the bottom."""
+        for y, text in ticks:
+            self._marks.append(tag("line", x1=LEFT, x2=RIGHT, y1=self._y(1 - y), y2=self._y(1 - y), class_="grid"))
+            self.label_left(1 - y, text)
+
+    def svg(self) -> Markup:
+        view = f"0 0 {WIDTH} {TOP + self._height + AXIS:.0f}"
+        return tag("svg", *self._marks, viewBox=view, role="img", aria_label=self._label)
+
+
+def round_steps(most: float, count: int = 5) -> list[float]:
+    """From zero up to `most`, about `count` steps of 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(most / count))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * count >= most)
+    return [n * step for n in range(int(most / step * 1.000001) + 1)]
+
+
+def count_ticks(most: int) -> Ticks:
+    return [(value / most, f"{value:,.0f}") for value in round_steps(most) if value == int(value)]
+
+
+def percent(share: float) -> str:
+    """Neither a few nor nearly all is rounded to none or all."""
+    if 0.995 <= share < 1:
+        return ">99%"
+    return "<0.1%" if 0 < share < 0.001 else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
