@@ -44,9 +44,10 @@ def job_progress(files: Files, jobs: IdSet | None, progress: bool | None) -> Ite
         wanted = snapshot.jobs if jobs is None else jobs & snapshot.jobs
         failed, is_waiting = snapshot.failed & wanted, bool(snapshot.pending & wanted)
         finished = len(snapshot.done & wanted) + len(failed)
+        total = max(1, len(wanted - snapshot.new - snapshot.cancelled))  # only what this wait can see finish
         if bar is None and is_waiting and is_watched(progress):
             shape = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} jobs [{elapsed}<{remaining}{postfix}]"
-            bar = _bar(total=len(wanted), initial=finished, bar_format=shape, smoothing=0, mininterval=0, miniters=0)
+            bar = _bar(total=total, initial=finished, bar_format=shape, smoothing=0, mininterval=0, miniters=0)
         if bar is None:
             return
         if failed and "failure" not in told:
@@ -55,7 +56,7 @@ def job_progress(files: Files, jobs: IdSet | None, progress: bool | None) -> Ite
         for line in sight.remarks if time.monotonic() - began > _REMARK_AFTER else ():
             if (topic := line.partition(": ")[2]) not in told:
                 tell(topic, line)
-        bar.total = len(wanted)
+        bar.total = total
         bar.set_postfix_str(f"{len(failed):,} failed" if failed else "", refresh=False)
         bar.update(finished - bar.n)
 
