@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from registry.base import process
 from registry.dispatch import launching
 from registry.store import layout
 from registry.store.beats import read_beat, read_log_end
@@ -25,6 +26,9 @@ def withdraw(store: Store, run: Run, jobs: IdSet) -> IdSet:
         step = run.steps.get(chunk) or steps.planned(chunk)
         if step.state == SEALED or not (here := step.jobs & jobs):
             continue
+        if step.state == HELD and process.is_gone(step.process):
+            step = steps.fenced(step, is_dead=True, cause="died")
+            unsafe |= here - step.jobs
         if step.state == HELD:
             beat = read_beat(store.files, run.submission.id, step.worker)
             has_heard = beat and beat.process == step.process and 0 < cancelled_at <= beat.commit

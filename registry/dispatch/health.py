@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from registry.base import process
 from registry.base.backend import WorkerState
@@ -227,7 +227,10 @@ class Monitor:
         """A chunk can be lost while its worker is not: that may have been requeued, or have other processes."""
         worker = worker_of(step.worker)
         if end := self._ends.get(worker):
-            return end
+            # A job script that runs twice at once has one heartbeat, which proves nothing about the other copy.
+            beat, _ = self._beats.get(step.worker, (None, 0))
+            is_twin = beat is not None and beat.process != step.process and not process.is_gone(step.process)
+            return replace(end, is_dead=False) if is_twin else end
         is_running = state is None or state.state == "running"
         silence = self._lost_after * (_LONG_SILENCE if is_running else 1)
         if process.is_gone(step.process):

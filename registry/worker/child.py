@@ -6,6 +6,7 @@ between laps, and outcomes are handed to the supervisor every few laps.
 
 import atexit
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -73,7 +74,8 @@ class _Child:
         self._channel, self._board, self._setup = channel, board, setup
         self._pid = os.getpid()
         faulthandler.enable(board.stack)
-        faulthandler.register(STACK_SIGNAL, board.stack)
+        # The signal then ends the process: a native call that it cut short must not return as if it had finished.
+        faulthandler.register(STACK_SIGNAL, board.stack, chain=True)
         self._output = Output(board, enabled=setup.options.logs)
         self._files = open_files(setup.root, storage_options())
         objects = Objects(self._files)
@@ -108,7 +110,7 @@ class _Child:
         position, failed, outcome = 0, 0, ""
         held_since = time.perf_counter()
         while position < len(table) and not outcome and not self._board.slots[HALT]:
-            # A call that has crashed before runs alone, with all earlier work safe.
+            # A call that has crashed before runs alone, between two hand-overs.
             is_suspect = bool(suspects) and suspects[0] == position
             if is_suspect or task.announce or time.perf_counter() - held_since >= _HAND_OVER_SECONDS:
                 self._hand_over()
@@ -125,6 +127,7 @@ class _Child:
             position += len(self._batch.values) - before
             if is_suspect and len(self._batch.values) > before:
                 del suspects[0]
+                held_since = -math.inf
             failed += len(self._batch.failures) - failures_before
             if failed >= task.failures_left:
                 break

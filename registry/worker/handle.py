@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from registry.base.errors import RegistryError
 from registry.worker.keeper import Keeper
-from registry.worker.link import HALT, IN_LAP, Channel, Ending, Outcomes, Setup, Signal, Task
+from registry.worker.link import CURSOR, HALT, IN_LAP, LAP_START, Channel, Ending, Outcomes, Setup, Signal, Task
 from registry.worker.output import take_output
 
 
 class Death(NamedTuple):
     ending: Ending
-    position: int | None  # of the call that it was in, within its task
+    position: int  # of the last call that it began, within its task; -1 if there was none
+    was_calling: bool
     stack: str
     log: bytes
     setup: Setup
@@ -28,7 +29,7 @@ class ChildHandle:
         self._channel: Channel | None = None
         self.setup: Setup | None = None  # of the child, while there is one
         self.is_busy = False
-        self._is_ready = False
+        self._is_ready = self._is_mute = False
         self._kill_at = math.inf
 
     @property
@@ -41,10 +42,11 @@ class ChildHandle:
             self._channel = self._keeper.start_child(setup)
         except OSError:
             raise RegistryError("A process of this worker was killed.") from None
-        self.setup, self._is_ready, self._kill_at = setup, False, math.inf
+        self.setup, self._is_ready, self._is_mute, self._kill_at = setup, False, False, math.inf
 
     def assign(self, task: Task) -> None:
-        self._board.slots[HALT], self._kill_at, self.is_busy = 0, math.inf, True
+        slots = self._board.slots
+        slots[HALT], slots[LAP_START], slots[CURSOR], self._kill_at, self.is_busy = 0, -1, 0, math.inf, True
         self.reply(task)
 
     def reply(self, message: object) -> None:
@@ -63,10 +65,12 @@ class ChildHandle:
         if time.monotonic() >= self._kill_at:
             self._kill_at = math.inf
             self._keeper.kill_child()
-        ready = select.select([self._channel, self._keeper.control], [], [], max(0, seconds))[0]
+        sources = [self._keeper.control] if self._is_mute else [self._channel, self._keeper.control]
+        ready = select.select(sources, [], [], max(0, seconds))[0]
         if self._channel in ready:  # first, because all that it sent before it died counts
             if (message := self._channel.receive()) is None:
-                return self._death(2)
+                self._is_mute = True  # not always dead: a call may have closed its files, or become another program
+                return None
             if isinstance(message, Signal) and message.what != "calling":
                 self.is_busy, self._is_ready, self._kill_at = False, True, math.inf
             event: Outcomes | Signal = message
@@ -94,4 +98,5 @@ class ChildHandle:
             raise RegistryError("A process of this worker was killed.")
         stack = os.pread(self._board.stack, 1 << 16, 0).decode(errors="replace")
         os.ftruncate(self._board.stack, 0)
-        return Death(ending, self._board.position, stack, take_output(self._board), setup, self._is_ready)
+        slots, log = self._board.slots, take_output(self._board)
+        return Death(ending, slots[LAP_START] + slots[CURSOR], bool(slots[IN_LAP]), stack, log, setup, self._is_ready)

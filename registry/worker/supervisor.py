@@ -168,10 +168,14 @@ class _Supervisor:
         while child.is_busy:
             event = self._next_event(job_ids)
             if isinstance(event, Outcomes):
+                if event.failed and self._stop.cause and not self._options.run_once:
+                    # A scheduler's signal also reaches the call, which may answer it by raising or exiting.
+                    self._interrupted = job_ids[taken + event.failed[-1]]
+                    raise _Leave(self._stop.cause)
                 self._add(ids.slice(taken, taken + event.count), carried.slice(taken, event.count), event)
                 taken += event.count
             elif isinstance(event, Death):
-                self._died(event, None if event.position is None or event.position < taken else job_ids[event.position])
+                self._died(event, self._culprit(event, job_ids, taken))
             elif event.what == "calling":
                 self._announce(event.detail)
             elif event.what == "memory":
@@ -251,6 +255,18 @@ class _Supervisor:
                 self._child.halt()
                 self._attempt.flush(self._attempt.calling)  # a cancel keeps what has finished
             self._pulse.beat(now=True)
+
+    def _culprit(self, death: Death, job_ids: memoryview, taken: int) -> int | None:
+        """The job to blame, if that is clear. The outcomes of the first `taken` have come."""
+        if death.position < taken:
+            return None
+        if death.was_calling or death.position == taken:
+            return job_ids[death.position]
+        # It died between calls, and any since the last hand-over may have done the harm. The middle one will run
+        # alone, which halves the field.
+        self._attempt.crashes.setdefault(job_ids[(taken + death.position) // 2], 0)
+        self._blameless_deaths = 0
+        return None
 
     def _died(self, death: Death, job_id: int | None) -> None:
         attempt, ending, options = self._attempt, death.ending, self._options
