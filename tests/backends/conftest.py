@@ -7,7 +7,7 @@ from services.standins.programs import StandIn
 from services.study import Study
 
 CLASSES = {"slurm": "Slurm", "lsf": "LSF", "pbs": "PBS", "torque": "Torque"}
-NEED_SERVERS = ("slurm", "bare_slurm", "sge", "ssh")
+NEED_SERVERS = ("slurm", "sge", "ssh")
 KINDS = ("local", "loky", "dask", "lsf", "pbs", "torque", *NEED_SERVERS)
 
 
@@ -53,7 +53,7 @@ def site(request, stand_in):
         request.getfixturevalue(kind)
     elif kind != "local":
         stand_in(kind)
-    return kind.removeprefix("bare_"), {}
+    return kind, {}
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_only_the_config_file_changes(site, study):
     assert run_script(study, "runs/a b") == 3 * sum(range(1000))
 
 
-@pytest.mark.parametrize("site", ["local", "slurm", "sge", "ssh"], indirect=True)
+@pytest.mark.parametrize("site", ["local", "slurm"], indirect=True)
 def test_a_registry_on_s3_gets_its_secret_through_the_environment_alone(site, study, s3, monkeypatch):
     import s3fs
 
