@@ -1,5 +1,6 @@
 """Our errors, and the words that several of them share."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -66,6 +67,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in this package the cause was found."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -42,6 +42,7 @@ class Health:
     lost_steps: list[tuple[Step, End]] = field(default_factory=list)
     outage: str = ""
     is_answered: bool = False
+    is_awaiting_scheduler: bool = False  # it is down, so a launch would only be refused
 
     def id_of(self, worker: Worker) -> str | None:
         ids = self.launches[worker[0]].ids
@@ -106,6 +107,7 @@ class Monitor:
         if not self._is_copy:
             self._poller.poll(submission, eager=eager)
         health = Health(submission.launches, outage=self._poller.outage)
+        health.is_awaiting_scheduler = time.time() - self._poller.outage_since < _LONGEST_OUTAGE
         said = self._said(health)
         ends = side_by_side(
             lambda worker: self._judge(worker, said[worker]), [w for w in said if self._is_in_doubt(w, said[w])]

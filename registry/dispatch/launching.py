@@ -10,7 +10,7 @@ from dataclasses import replace
 from shlex import join, quote
 from typing import Any
 
-import registry
+from registry import worker
 from registry.base.backend import Backend, restore_backend
 from registry.base.resources import on_rungs
 from registry.store import layout
@@ -33,7 +33,7 @@ def backend_of(submission: Submission, given: Backend | None = None) -> Backend:
 def worker_command(store: Store, submission: Submission, number: int, commit: int) -> list[str]:
     """A shell runs the setup lines, so that every backend, also a third party's, treats them alike."""
     resources, files = submission.options.resources, store.files
-    python = [sys.executable, "-u", "-P", os.path.join(registry.__path__[0], "worker", "__main__.py")]
+    python = [sys.executable, "-u", "-P", os.path.join(worker.__path__[0], "__main__.py")]
     before, _, after = layout.worker_log(submission.id, number, "#").partition("#")
     log = f'{quote(before)}"$BATCHREG_INDEX"{quote(after)}'
     report = f'echo "{START_FAILED}: exit code $?"'

@@ -141,7 +141,7 @@ class Watch:
         if health.lost_steps:
             return self.fence(run, health)
         self._dismiss(run, health)
-        if health.active and not health.is_answered:
+        if health.is_awaiting_scheduler or (health.active and not health.is_answered):
             return
         launch = _replacement(run, health, state)
         if launch is None or launch.barren >= submission.options.launch_limit:

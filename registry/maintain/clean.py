@@ -40,7 +40,7 @@ def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool 
     what = f"{show_count(len(doomed), 'file')} ({show_bytes(size)})"
     if not dry_run:
         with progress("clean", size) as advance:
-            side_by_side(lambda entry: (_delete(files, entry), advance(entry.size)), doomed)
+            side_by_side(lambda entry: advance(_delete(files, entry)), doomed)
         _remove_empty_folders(files, doomed)
     text = "Nothing to delete." if not doomed else f"Would delete {what}." if dry_run else f"Deleted {what}."
     return Summary(text, len(doomed), size)
@@ -94,13 +94,14 @@ def _is_preparation(entry: Entry) -> bool:
     return entry.path.rpartition("/")[2].startswith(("space.", "plan."))
 
 
-def _delete(files: Files, entry: Entry) -> None:
+def _delete(files: Files, entry: Entry) -> int:
     # An object has its content's name, so somebody may have stored it anew since it was listed.
     if files.folder and entry.path.startswith("objects/"):
         with suppress(FileNotFoundError):
             if os.stat(files.where(entry.path)).st_mtime != entry.modified:
-                return
+                return 0
     files.delete(entry.path)
+    return entry.size
 
 
 def _remove_empty_folders(files: Files, deleted: Iterable[Entry]) -> None:

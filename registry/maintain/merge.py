@@ -71,7 +71,8 @@ class _Renumbering:
         self.theirs = theirs
         is_shift = placement.order is None and theirs.is_span() and placement.jobs.is_span()
         self._shift = placement.jobs.start - theirs.start if is_shift else None
-        self._from, self._to = (None, None) if is_shift else (theirs.to_arrow(), placement.ids())
+        if not is_shift:
+            self._from, self._to = theirs.to_arrow(), placement.ids()
 
     def of_array(self, ids: Any) -> Any:
         if self._shift is not None:
@@ -79,7 +80,7 @@ class _Renumbering:
         low, high = (bound.as_py() for bound in pc.min_max(ids).values())
         known = arrays.view(self._from, "q")
         start, stop = bisect_left(known, low), bisect_right(known, high)
-        return self._to[start:stop].take(pc.index_in(ids, self._from[start:stop]))  # type: ignore[index]
+        return self._to[start:stop].take(pc.index_in(ids, self._from[start:stop]))
 
     def of_table(self, table: Any) -> Any:
         return table.set_column(table.column_names.index("job_id"), "job_id", self.of_array(table["job_id"]))

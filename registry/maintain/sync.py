@@ -40,7 +40,7 @@ def sync(store: Store, progress: Progress, *, dry_run: bool = False) -> Summary:
         # A job that was reset or merged by another meanwhile no longer counts in its old file, so not in ours either.
         now = store.snapshot()
         counting = {piece.file["path"]: piece.jobs for piece in now.pieces}
-        kept = []
+        kept: list[Piece] = []
         for batch, piece in zip(work, merged, strict=True):
             kept += pieces_within([piece], IdSet.union(counting.get(old.file["path"], IdSet()) for old in batch))
         commit = {"kind": "sync", "pieces": kept, "spent": now.spent & jobs_of(kept)}

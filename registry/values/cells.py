@@ -209,6 +209,8 @@ def _dtype_name(dtype: Any) -> str:
 def _classify_atom(value: Any, tag: str) -> tuple[str | None, Any, bool]:
     if tag == "int" and not -(2**63) <= value < 2**63:
         return ("bigint" if abs(value) < 10**38 else None), value, True
+    if tag == "datetime" and value.tzinfo and value.year in (dt.MINYEAR, dt.MAXYEAR):
+        return None, None, False  # in UTC it may be no date at all
     if tag == "datetime" and (value.tzinfo or value.fold):
         return ("instant", value, False) if value.utcoffset() is not None else (tag, value.replace(tzinfo=None), False)
     unfit = (

@@ -18,6 +18,7 @@ def draw(a, b):
 
 
 def gated(x, gate):
+    time.sleep(0.06 if x == 24 else 0)  # quick calls may wait behind one that blocks; a slow one does not
     while x >= 25 and not os.path.exists(gate):
         time.sleep(0.01)
     return x
@@ -50,7 +51,7 @@ def test_a_copy_with_work_of_its_own_is_refused_but_housekeeping_is_no_work(reg)
 
     Registry("copy").map(abs, [1000])
     before = files_in("copy")
-    with pytest.raises(RegistryError, match="work of its own.*merge"):
+    with pytest.raises(RegistryError, match=r"work of its own.*merge"):
         reg.copy_to("copy")
     assert files_in("copy") == before
 

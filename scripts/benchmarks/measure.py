@@ -1,0 +1,53 @@
+"""Running one program, and what it cost."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+
+class Cost(NamedTuple):
+    seconds: float
+    printed: str
+    driver_memory: int
+    worker_memory: int  # of the largest process of any worker
+
+
+def measure(source, folder, *, memory=False):
+    """Memory is sampled only on request, because sampling takes time from the two cores."""
+    folder.mkdir(exist_ok=True)
+    (folder / "program.py").write_text(source)
+    environment = {**os.environ, "BENCHMARK_FOLDER": str(folder)}
+    peaks, over = {True: 0, False: 0}, threading.Event()
+    sampler = threading.Thread(target=_sample, args=(str(folder), peaks, over))
+    if memory:
+        sampler.start()
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "program.py"], cwd=folder, env=environment, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    over.set()
+    if memory:
+        sampler.join()
+    if done.returncode:
+        raise SystemExit(f"This program failed:\n{source}\n{done.stderr}")
+    return Cost(seconds, done.stdout, peaks[False], peaks[True])
+
+
+def _sample(folder, peaks, over):
+    while not over.wait(0.25):
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if (environment := process.environ()).get("BENCHMARK_FOLDER") == folder:
+                    is_worker = "BATCHREG_INDEX" in environment
+                    peaks[is_worker] = max(peaks[is_worker], _peak(process))
+
+
+def _peak(process):
+    with suppress(OSError, IndexError), open(f"/proc/{process.pid}/status") as status:
+        return int(status.read().partition("VmHWM:")[2].split()[0]) * 1024
+    return process.memory_info().rss

@@ -1,0 +1,165 @@
+"""The programs that are timed, each as a whole process, from its first import to its checked answer.
+
+Every peer runs with two workers and its default settings, as its documentation advises.
+"""
+
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    function: str
+    arguments: str  # for map, with N jobs
+    reduce: str  # SQL
+    total: str  # the same over `values`, in Python
+    expected: str
+    options: str = ""
+
+
+WORK = {
+    "double": Work("def f(x):\n    return 2 * x", "range(N)", "sum(result)", "sum(values)", "N * (N - 1)"),
+    "slow": Work(
+        "import time\n"
+        "def f(x):\n"
+        "    end = time.perf_counter() + 0.001\n"
+        "    while time.perf_counter() < end:\n"
+        "        pass\n"
+        "    return 2 * x",
+        "range(N)",
+        "sum(result)",
+        "sum(values)",
+        "N * (N - 1)",
+    ),
+    "several": Work(
+        "def f(a, b, c):\n    return {'total': a + c, 'scaled': b * c, 'is_odd': a % 2 == 1}",
+        "list(range(N)), [i / 2 for i in range(N)], [i % 7 for i in range(N)]",
+        "sum(total) + sum(is_odd::INT)",
+        "sum(value['total'] + value['is_odd'] for value in values)",
+        "N * (N - 1) // 2 + N // 7 * 21 + sum(range(N % 7)) + N // 2",
+    ),
+    "tuples": Work(
+        "def f(a, b, c):\n    return a + c, b * c",
+        "list(range(N)), [i / 2 for i in range(N)], [i % 7 for i in range(N)]",
+        "sum(result[1])",
+        "sum(value[0] for value in values)",
+        "N * (N - 1) // 2 + N // 7 * 21 + sum(range(N % 7))",
+    ),
+    "strings": Work(
+        "def f(name):\n    return name.upper()",
+        "[f'gene{i:08}' for i in range(N)]",
+        "sum(length(result))",
+        "sum(map(len, values))",
+        "12 * N",
+    ),
+    "arrays": Work(
+        "import numpy\ndef f(x):\n    return numpy.full(100, float(x))",
+        "range(N)",
+        "sum(list_sum(result))",
+        "sum(value.sum() for value in values)",
+        "50 * N * (N - 1)",
+    ),
+    # Pool has no seeding, so there the function seeds itself.
+    "seeded": Work(
+        "import random\ndef f(x):\n    if not IS_OURS:\n        random.seed(x)\n    return int(random.random() < 2)",
+        "range(N)",
+        "sum(result)",
+        "sum(values)",
+        "N",
+        ", seed=1",
+    ),
+}
+
+TOOLS = {
+    "batch-registry": """
+from registry import Registry
+reg = Registry("store")
+reg.map(f, {arguments}{options})
+reg.submit(chunks=CHUNKS, workers=2)
+answer = reg.reduce("{reduce}").item()
+""",
+    "Pool.map": """
+import multiprocessing
+arguments = [{arguments}]
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    values = pool.map(f, *arguments) if len(arguments) == 1 else pool.starmap(f, zip(*arguments))
+answer = {total}
+""",
+    "joblib": """
+from joblib import Parallel, delayed
+values = Parallel(n_jobs=2)(delayed(f)(x) for x in {arguments})
+answer = {total}
+""",
+    "joblib.Memory": """
+from joblib import Memory, Parallel, delayed
+cached = Memory("store", verbose=0).cache(f)
+values = Parallel(n_jobs=2)(delayed(cached)(x) for x in {arguments})
+answer = {total}
+""",
+    "pipefunc": """
+from concurrent.futures import ProcessPoolExecutor
+from pipefunc import PipeFunc, Pipeline
+if __name__ != "__main__":
+    raise SystemExit
+pipeline = Pipeline([PipeFunc(f, output_name="y", mapspec="x[i] -> y[i]")])
+with ProcessPoolExecutor(2) as executor:
+    done = pipeline.map({{"x": list({arguments})}}, run_folder="store", executor=executor, show_progress=False)
+values = done["y"].output
+answer = {total}
+""",
+    "dask.bag": """
+import dask, dask.bag, dask.dataframe
+dask.config.set({{"scheduler": "processes", "num_workers": 2, "multiprocessing.context": "fork"}})
+rows = dask.bag.range(N, npartitions=CHUNKS).map(lambda x: (x, f(x)))
+rows.to_dataframe(meta={{"x": "int64", "y": "int64"}}).to_parquet("store")
+answer = dask.dataframe.read_parquet("store")["y"].sum().compute(scheduler="threads")
+""",
+}
+
+
+def program(tool, work, jobs, chunks=300):
+    spec = WORK[work]
+    head = f"N, CHUNKS, IS_OURS = {jobs}, {chunks}, {tool == 'batch-registry'}\n{spec.function}\n"
+    return f"{head}{TOOLS[tool].format(**spec._asdict())}assert answer == {spec.expected}, answer\n"
+
+
+STATUS = """
+from registry import Registry
+status = Registry("store").status()
+assert status.done == status.total == {jobs}, str(status)
+str(status)
+"""
+
+GROUPS_FILE = """
+import numpy, pyarrow, pyarrow.parquet
+rng = numpy.random.default_rng(1)
+writer = None
+for group in range(300):
+    table = pyarrow.table({"g": numpy.full(400_000, group, "int32"), "y": rng.random(400_000)})
+    writer = writer or pyarrow.parquet.ParquetWriter("big.parquet", table.schema)
+    writer.write_table(table)
+writer.close()
+"""
+
+GROUPS = """
+import time
+from registry import Registry, groups
+def f(group):
+    return len(group)
+start = time.perf_counter()
+jobs = Registry("store").map(f, groups("big.parquet", by="g"))
+print(time.perf_counter() - start)
+assert jobs.submit(workers=2).reduce("sum(result)").item() == 300 * 400_000
+"""
+
+SLURM = """
+import time, warnings
+from registry import Registry
+warnings.simplefilter("ignore")
+def f(x):
+    return 2 * x
+reg = Registry("store")
+reg.map(f, range(1_457_500))
+start = time.perf_counter()
+reg.submit(chunks=292, backend="slurm")
+print(time.perf_counter() - start)
+assert reg.reduce("sum(result)").item() == 1_457_500 * 1_457_499
+"""

@@ -1,0 +1,85 @@
+"""How many file operations many workers make.
+
+Thousands of workers don't fit on one machine, so their parts are played in turn: the workers' own code for
+claims, heartbeats, flushes and seals runs against a real folder, on a simulated clock. No call is made.
+"""
+
+import os
+import sys
+import time
+from collections import Counter
+from unittest import mock
+
+from registry import Backend, Registry
+from registry.store.steps import Steps
+from registry.values import arrays
+from registry.worker.attempt import Attempt
+from registry.worker.claims import Claims
+from registry.worker.link import Outcomes
+from registry.worker.pulse import Pulse
+
+AUDITED = {"open", "os.listdir", "os.link", "os.rename", "os.remove", "os.mkdir"}
+counts = Counter()
+sys.addaudithook(lambda event, _: counts.update([event]) if event in AUDITED else None)
+
+
+class Nowhere(Backend):
+    def start(self, command, count, *, name, resources):
+        return [str(index) for index in range(count)]
+
+    def poll(self, name):
+        return {}
+
+    def cancel(self, name, ids=None):
+        pass
+
+
+def counted(name):
+    real = getattr(os, name)
+    return mock.patch.object(
+        os, name, lambda *args: (counts.update([name]), real(*args) if name == "stat" else None)[1]
+    )
+
+
+def simulate(folder, workers, minutes=3):
+    """Operations of each worker at its start and end, and of all workers in a second of steady work."""
+    reg = Registry(folder)
+    reg.map(abs, range(workers * (minutes + 1))).submit(chunks=workers, backend=Nowhere())
+    store = reg._store
+    (submission,) = store.log.read().submissions.values()
+    clock = [0.0]
+
+    def finish_one(attempt):
+        ids = attempt.left.slice(0, 1)
+        timing = dict.fromkeys(("job_started", "job_nanos", "r--int"), arrays.integers([1]))
+        attempt.add(
+            ids, arrays.table_of({"job_id": ids.to_arrow()}), Outcomes(1, arrays.to_ipc(arrays.table_of(timing)))
+        )
+
+    with mock.patch.object(time, "monotonic", lambda: clock[0]), counted("fsync"), counted("stat"):
+        counts.clear()
+        team = []
+        for index in range(workers):
+            pulse = Pulse(store, submission, (0, index, 0), 0)
+            pulse.beat()
+            claims = Claims(Steps(store.files, submission), pulse.worker, index, workers, {})
+            step = next(claims.each(is_first_launch=True, is_restart=False))
+            team.append((pulse, Attempt(store.files, submission, step)))
+        at_start = counts.total()
+        for second in range(1, 60 * minutes + 1):
+            clock[0] = second
+            for index, (pulse, attempt) in enumerate(team):
+                pulse.look()
+                if pulse.beat():
+                    attempt.is_fenced()
+                if (second + index) % 60 == 0:
+                    finish_one(attempt)
+                    attempt.flush()
+        steady = counts.total() - at_start
+        for pulse, attempt in team:
+            finish_one(attempt)
+            attempt.seal(lambda: None, {})
+            pulse.beat(now=True)
+        at_end = counts.total() - at_start - steady
+    assert reg.status().done == workers * (minutes + 1)
+    return at_start / workers, steady / (60 * minutes), at_end / workers
