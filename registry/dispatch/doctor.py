@@ -25,7 +25,8 @@ from registry.store.files import Files, open_files, random_name
 from registry.store.store import Store
 
 # Driver and worker exchange files and pickles through these. Whether the others matter depends on the user's code.
-_ESSENTIAL = ("python", "batch-registry", "cloudpickle", "joblib", "pyarrow")
+_MODULES = {"batch-registry": "registry", "cloudpickle": "cloudpickle", "joblib": "joblib", "pyarrow": "pyarrow"}
+_ESSENTIAL = ("python", *_MODULES)
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,12 @@ def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterat
 
 def describe_machine(_: int) -> str:
     """The job. It is also called here, for comparison."""
+    from importlib import import_module
     from importlib.metadata import distributions
 
-    versions = {"python": platform.python_version()}
+    # A worker imports these before it takes on the driver's path, so only the modules themselves can tell.
+    versions = {name: import_module(module).__version__ for name, module in _MODULES.items()}
+    versions["python"] = platform.python_version()
     for package in distributions():
         if name := (metadata := package.metadata)["Name"]:
             versions.setdefault(name.lower().replace("_", "-"), metadata["Version"])  # the first is the one imported

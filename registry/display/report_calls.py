@@ -129,12 +129,16 @@ def failures_by_argument(session: Session, snapshot: Snapshot, jobs: IdSet) -> M
     return section("Failures by argument", *parts, order) if parts else joined([])
 
 
+def _rate(failed: int, jobs: int) -> str:
+    return f"1 in {jobs / failed:,.0f}" if 0 < 1000 * failed < jobs else percent(failed / jobs)
+
+
 def _breakdown(breakdown: Breakdown, worst: float) -> Markup:
     rows = (
         [
             tag("code", clip(group.label, 40)),
             f"{group.failed:,} of {group.jobs:,}",
-            percent(group.failed / group.jobs),
+            _rate(group.failed, group.jobs),
             tag("b", class_="bar", style=f"width:{50 * group.failed / group.jobs / worst:.0f}px"),
         ]
         for group in breakdown.groups

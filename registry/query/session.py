@@ -143,7 +143,8 @@ class Session:
             except (OSError, pa.ArrowException, duckdb.Error) as error:
                 raise self._explain(error, query) from None
 
-        yield pa.RecordBatchReader.from_batches(reader.schema, batches())
+        with reader:  # one that is left half read would block the connection
+            yield pa.RecordBatchReader.from_batches(reader.schema, batches())
 
     def run(self, action: Callable[[], T], query: str = "") -> T:
         waits = iter(self.files.retry_waits)
