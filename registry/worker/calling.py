@@ -15,11 +15,12 @@ from registry.values.names import ARGUMENT, by_name
 
 # The only Python that runs for every call. It is generated, so that each argument is a plain local and no
 # tuple or dict is built for it. Storing to `cursor[0]` tells the supervisor which call this is.
+# Other processes write to the gate, and may leave it half shut: it says how many calls to make, never which.
 _LOOP = """
-def lap(positions, columns, append, kind, capture, cursor=cursor, fn=fn, type=type):
+def lap(gate, positions, columns, append, kind, capture, cursor=cursor, fn=fn, type=type):
     mixed = False
     try:
-        for cursor[0], {variables} in zip(positions, *columns):
+        for _, cursor[0], {variables} in zip(filter(None, gate), positions, *columns):
             result = fn({arguments})
             if type(result) is not kind:
                 mixed = True

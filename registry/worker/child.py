@@ -13,8 +13,6 @@ import sys
 import time
 import traceback
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import compress
 from typing import Any, NoReturn
 
 from registry.base.errors import DamageError, RegistryError, StorageError
@@ -209,10 +207,9 @@ class _Child:
             slots[IN_LAP] = 0
             context = "its arguments can't be loaded: "
             return failures.from_exception(problem, problem.__traceback__, context) if size == 1 else None
-        positions: Iterator[int] = iter((0,)) if size == 1 else compress(_POSITIONS, self._board.gate[:size])
-        if self._seeds is not None:
-            positions = map(self._seed_call, positions)
-        mixed, error = self._lap(positions, columns, batch.values.append, batch.kind, batch.writer.capture)
+        gate = b"\1" if size == 1 else self._board.gate[:size]
+        positions = _POSITIONS if self._seeds is None else map(self._seed_call, _POSITIONS)
+        mixed, error = self._lap(gate, positions, columns, batch.values.append, batch.kind, batch.writer.capture)
         if self._pid < 0:
             _end_forked_copy(error)
         slots[IN_LAP] = 0
