@@ -19,7 +19,7 @@ from registry.store.ids import IdSet
 from registry.store.model import Launch, Note
 from registry.store.snapshot import Run, Snapshot
 from registry.store.state import State
-from registry.store.steps import Steps
+from registry.store.steps import OPEN, Steps
 from registry.store.store import Store
 
 _CANT_WRITE = (*NO_SPACE, errno.EACCES, errno.EPERM, errno.EROFS)
@@ -144,7 +144,7 @@ class Watch:
         if health.is_awaiting_scheduler or (health.active and not health.is_answered):
             return
         launch = _replacement(run, health, state)
-        if launch is None or launch.barren >= submission.options.launch_limit:
+        if launch is None or _is_hopeless(run, health, launch):
             if not health.active:
                 close(self._store, submission.id, self._monitors[submission.id].explain(health))
         elif time.time() - submission.launches[-1].time >= min(60, 0.25 * 2 ** min(launch.barren, 8)):
@@ -212,6 +212,13 @@ def _replacement(run: Run, health: Health, state: State) -> Launch | None:
     has_progress = left < last.left or advances > last.advances or rungs != last.rungs
     barren = 0 if has_progress else last.barren + (not is_excused)
     return Launch(count, time.time(), process.identify(), left, barren, advances, rungs)
+
+
+def _is_hopeless(run: Run, health: Health, launch: Launch) -> bool:
+    limit = run.submission.options.launch_limit
+    # Workers that die one by one use launches up before their chunks have had the tries that find a guilty call.
+    is_owed = not health.active and any(step.state == OPEN and 0 < step.barren < limit for step in run.steps.values())
+    return launch.barren >= (2 * limit if is_owed else limit)
 
 
 def _no_space(number: int) -> str:

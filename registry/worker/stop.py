@@ -25,6 +25,9 @@ class Stop:
         self._walltime = math.inf
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
+        # Both are inherited from whoever submitted, and would hide a stop signal or a child's death.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def _note(self, number: int, _: object) -> None:
         self.signal = self.signal or number
