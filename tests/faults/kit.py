@@ -1,0 +1,92 @@
+"""The test's side: finding a worker's processes, running drivers, and checking answers."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from support import ROOT, run_python, until, worker_processes
+
+from registry import Backend, WorkerState
+
+
+class Worker(NamedTuple):
+    supervisor: psutil.Process
+    keeper: psutil.Process
+    child: psutil.Process
+
+
+def held_worker():
+    """The one worker, once a call of its is in `hold`."""
+    until(Path("held").exists)
+    Path("held").unlink()
+    processes = worker_processes()
+    (supervisor,) = [process for process in processes if process.parent() not in processes]
+    (keeper,) = supervisor.children()
+    return Worker(supervisor, keeper, min(keeper.children(), key=psutil.Process.create_time))
+
+
+def release():
+    Path("go").touch()
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def workers_end():
+    until(lambda: not worker_processes())
+
+
+def assert_squares(jobs, xs):
+    """Each job counts once, with its own value."""
+    table = jobs.reduce("SELECT x, result FROM results ORDER BY x")
+    assert list(zip(table["x"], table["result"], strict=True)) == [(x, x * x) for x in xs]
+
+
+def job(jobs, x):
+    """The row of the `jobs` table."""
+    (row,) = jobs.reduce("SELECT * FROM jobs WHERE x = ?", params=[x]).to_pylist()
+    return row
+
+
+def sweep(phase, mode):
+    """Returns how many operations were made to go wrong."""
+    return int(run_python("-P", ROOT / "tests/faults/sweep.py", phase, mode).stdout.split()[-1])
+
+
+@contextmanager
+def driver(script, *arguments):
+    command = [sys.executable, script, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class ByHand(Backend):
+    """A scheduler that starts nothing: the test runs the job script when, and as often as, it likes."""
+
+    def __init__(self):
+        self.commands, self.copies = [], []
+
+    def start(self, command, count, *, name, resources):
+        self.commands.append(command)
+        return [f"{len(self.commands)}.{index}" for index in range(count)]
+
+    def poll(self, name):
+        return {f"{len(self.commands)}.0": WorkerState("running")}
+
+    def cancel(self, name, ids=None):
+        pass
+
+    def run(self, launch=0):
+        environment = {**os.environ, "BATCHREG_INDEX": "0"}
+        self.copies.append(subprocess.Popen(self.commands[launch], env=environment, start_new_session=True))
+        return self.copies[-1]

@@ -1,0 +1,56 @@
+"""Puts a fault between this process and the registries in its working folder, by wrapping the calls to the system."""
+
+import builtins
+import errno
+import os
+
+READS = ("read", "listdir", "stat")
+_ON_PATHS = ("open", "link", "replace", "unlink", "mkdir", "rmdir", "truncate", "listdir", "stat")
+_ON_DESCRIPTORS = ("write", "fsync", "close")
+
+
+def intercept(root, fault):
+    """`fault(name, do, arguments)` stands in for each operation below `root`, and `do` is the real one."""
+    descriptors = set()
+
+    def wrap(name, real):
+        def wrapper(first, *rest, **options):
+            def do(*others):
+                result = real(first, *(others or rest), **options)
+                if name == "open":
+                    descriptors.add(result)
+                return result
+
+            if name in _ON_DESCRIPTORS:
+                is_ours = first in descriptors
+                if name == "close":
+                    descriptors.discard(first)
+            else:
+                is_ours = isinstance(first, str) and first.startswith(root)
+            return fault(name, do, rest) if is_ours else real(first, *rest, **options)
+
+        return wrapper
+
+    for name in _ON_PATHS + _ON_DESCRIPTORS:
+        setattr(os, name, wrap(name, getattr(os, name)))
+    builtins.open = wrap("read", builtins.open)
+
+
+def fill_on_demand(folder):
+    """While `folder` has a file `full`, the operation that it names fails for lack of space."""
+    flag = os.path.join(folder, "full")
+
+    def fault(name, do, arguments):
+        if name not in _ON_DESCRIPTORS:
+            return do()
+        try:
+            with open(flag) as file:
+                operation, problem = file.read().split()
+        except (FileNotFoundError, ValueError):
+            return do()
+        if name != operation:
+            return do()
+        do(arguments[0][: len(arguments[0]) // 2]) if name == "write" else do()
+        raise OSError(getattr(errno, problem), os.strerror(getattr(errno, problem)))
+
+    intercept(os.path.join(folder, "reg"), fault)

@@ -1,0 +1,11 @@
+"""A kill at every storage operation in turn leaves a whole registry, and the command can be run again."""
+
+import pytest
+from faults.kit import sweep
+
+pytestmark = pytest.mark.timeout(1200)
+
+
+@pytest.mark.parametrize("phase", ["sync", "clean", "repair", "first-copy", "later-copy", "merge"])
+def test_maintenance_can_be_cut_short_anywhere(phase):
+    assert sweep(phase, "death") >= 5
