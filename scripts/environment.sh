@@ -17,5 +17,6 @@ environment() {
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$ROOT${1:+[$1]}" >&2
         echo "$wanted" >"$stamp"
     fi
+    "$venv/bin/python" -m compileall -q "$ROOT/registry" "$ROOT/backends" # as pip does for an ordinary install
     export PATH=$venv/bin:$PATH
 }

@@ -9,7 +9,7 @@ from registry.base.errors import suggest
 from registry.base.units import to_bytes, to_count, to_seconds
 
 LADDERS = ("memory", "walltime")
-_KEYS = ("walltime", "memory", "cpus", "gpus", "processes", "queue", "account", "setup", "extra")
+KEYS = ("walltime", "memory", "cpus", "gpus", "processes", "queue", "account", "setup", "extra")
 
 
 def parse_resources(given: Any) -> dict[str, Any]:
@@ -17,8 +17,8 @@ def parse_resources(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"resources must be a dict such as {{'memory': '4GB'}}, not {given!r}")
     for key in given:
-        if key not in _KEYS:
-            raise ValueError(f"There is no resource {key!r}. {suggest(str(key), _KEYS)}")
+        if key not in KEYS:
+            raise ValueError(f"There is no resource {key!r}. {suggest(str(key), KEYS)}")
     resources = {key: _parse(key, value) for key, value in given.items() if value is not None}
     if resources.get("processes", 1) > 1:
         resources.setdefault("cpus", resources["processes"])

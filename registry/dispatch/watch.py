@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -226,23 +226,21 @@ def _no_space(number: int) -> str:
     return f"a worker could not write: {cause}. Free some space, and submit again"
 
 
-def _local_workers(steps: Any) -> list[dict[str, Any]]:
+def _local_workers(steps: Iterable[Step]) -> list[dict[str, Any]]:
     processes = {step.process["pid"]: step.process for step in steps if step.process and process.is_here(step.process)}
-    return list(processes.values())[-64:] if process.is_cheap_to_ask() else []
+    return list(processes.values())[-64:]
 
 
 def _nap(seconds: float, snapshot: Snapshot) -> None:
     """Cut short when a worker on this machine ends, since then there is news."""
-    deadline = time.monotonic() + seconds
-    workers = _local_workers(step for run in snapshot.runs.values() for step in run.held)
-    workers = [worker for worker in workers if not process.is_gone(worker)]
-    while (left := deadline - time.monotonic()) > 0 and not any(map(process.is_gone, workers)):
-        time.sleep(min(left, 0.01 + 0.002 * len(workers)) if workers else left)
+    process.await_any_exit(
+        _local_workers(step for run in snapshot.runs.values() for step in run.steps.values()), seconds
+    )
 
 
 def _await_exits(run: Run) -> None:
     """Workers here that have just sealed their last chunk get a moment to end, so that none outlives the wait."""
     deadline = time.monotonic() + 1
-    for worker in _local_workers(run.steps.values()):
-        while time.monotonic() < deadline and not process.is_gone(worker):
-            time.sleep(0.003)
+    workers = _local_workers(run.steps.values())
+    while (workers := [each for each in workers if not process.is_gone(each)]) and time.monotonic() < deadline:
+        process.await_any_exit(workers, 0.02)

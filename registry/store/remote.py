@@ -62,9 +62,6 @@ class RemoteFiles(Files):
         )
 
     def open(self, path: str) -> IO[bytes]:
-        if not self.runs_jobs:
-            file: IO[bytes] = self._fs.open(self._key(path), "rb")
-            return file
         return _Ranges(self._fs, self._key(path), self._fs.size(self._key(path)))  # type: ignore[return-value]
 
     def read(self, path: str) -> bytes:
@@ -160,7 +157,7 @@ def _s3_code(error: Exception) -> str:
 
 
 class _Ranges(io.RawIOBase):
-    """An object, read by range requests with no read-ahead."""
+    """A remote file, read by range requests with no read-ahead."""
 
     def __init__(self, fs: Any, key: str, size: int) -> None:
         self._fs, self._key, self._size, self._position = fs, key, size, 0

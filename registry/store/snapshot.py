@@ -42,7 +42,8 @@ class Run:
         def read_buffer(step: Step) -> tuple[Buffer, int]:
             buffer, known = reader.buffer(step), self.buffers.get(step.chunk)
             with files.needed(buffer.path):
-                mark = files.size(buffer.path) if files.folder else segments[step.chunk, step.number]
+                is_one_file = files.folder or "copied" in names
+                mark = files.size(buffer.path) if is_one_file else segments[step.chunk, step.number]
             if known and known.path == buffer.path and mark >= self.marks[step.chunk]:
                 return (known if mark == self.marks[step.chunk] else known.caught_up(files)), mark
             return buffer.caught_up(files), mark
