@@ -155,9 +155,9 @@ class Selection:
 
         Raises IncompleteError if some jobs are not done, unless `partial`, which reads what is on disk now.
         """
-        with self._prepared(query, by, params, partial) as (session, prepared):
-            from registry.query.table import Table
+        from registry.query.table import Table  # while the workers run, not after
 
+        with self._prepared(query, by, params, partial) as (session, prepared):
             return Table(session.table(prepared.sql, prepared.params))
 
     @contextmanager

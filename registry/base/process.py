@@ -2,6 +2,10 @@
 
 import functools
 import os
+import select
+import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 
@@ -21,7 +25,7 @@ def host() -> str:
 
 def birth(pid: int) -> str | None:
     """When a live process started, which tells it from a later one with its id. None if it is gone or a zombie."""
-    if not is_cheap_to_ask():
+    if not _has_proc():
         state, _, started = _ps(pid, "stat=,lstart=").partition(" ")
         return "-".join(started.split()) if state and not state.startswith("Z") else None
     try:
@@ -47,9 +51,24 @@ def is_gone(process: dict[str, Any]) -> bool:
     return is_here(process) and birth(process["pid"]) != process["birth"]
 
 
+def await_any_exit(processes: Iterable[dict[str, Any]], seconds: float) -> None:
+    """Sleep, but no longer than until one of these that lives now has ended, where the system can tell us."""
+    exits, descriptors = select.poll(), []
+    for each in processes if hasattr(os, "pidfd_open") else ():
+        with suppress(OSError):
+            if not is_gone(each):
+                descriptors.append(os.pidfd_open(each["pid"]))
+                exits.register(descriptors[-1], select.POLLIN)
+    try:
+        exits.poll(1000 * max(0, seconds)) if descriptors else time.sleep(max(0, seconds))
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
 def memory(pid: int) -> tuple[int, int]:
     """Resident bytes: all of them, and those that no file backs."""
-    if not is_cheap_to_ask():
+    if not _has_proc():
         resident = int(_ps(pid, "rss=") or 0) * 1024
         return resident, resident
     try:
@@ -73,7 +92,7 @@ def usable_cores() -> int:
 
 
 @functools.cache
-def is_cheap_to_ask() -> bool:
+def _has_proc() -> bool:
     """Without /proc, each question about a process starts `ps`."""
     return os.path.exists("/proc/self/stat")
 

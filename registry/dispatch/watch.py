@@ -19,7 +19,7 @@ from registry.store.ids import IdSet
 from registry.store.model import Launch, Note
 from registry.store.snapshot import Run, Snapshot
 from registry.store.state import State
-from registry.store.steps import OPEN, Steps
+from registry.store.steps import OPEN, Step, Steps
 from registry.store.store import Store
 
 _CANT_WRITE = (*NO_SPACE, errno.EACCES, errno.EPERM, errno.EROFS)
@@ -98,7 +98,7 @@ class Watch:
             if timeout is not None and now - began >= timeout:
                 return sight, False
             # Slower as the wait grows long or a look grows dear, so that watching costs the file system little.
-            pause = min(5, max(0.05, (now - began) / 20, 10 * (now - ticked)))
+            pause = min(5, max(0.1, (now - began) / 10, 20 * (now - ticked)))
             _nap(min(pause, began + timeout - now) if timeout is not None else pause, snapshot)
 
     def _tend(self, sight: Sight, jobs: IdSet | None) -> tuple[Sight, IdSet]:

@@ -40,12 +40,14 @@ def job_progress(files: Files, jobs: IdSet | None, progress: bool | None) -> Ite
 
     def show(sight: Sight) -> None:
         nonlocal bar
+        if not is_watched(progress):
+            return
         snapshot = sight.snapshot
         wanted = snapshot.jobs if jobs is None else jobs & snapshot.jobs
         failed, is_waiting = snapshot.failed & wanted, bool(snapshot.pending & wanted)
         finished = len(snapshot.done & wanted) + len(failed)
         total = max(1, len(wanted - snapshot.new - snapshot.cancelled))  # only what this wait can see finish
-        if bar is None and is_waiting and is_watched(progress):
+        if bar is None and is_waiting:
             shape = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} jobs [{elapsed}<{remaining}{postfix}]"
             bar = _bar(total=total, initial=finished, bar_format=shape, smoothing=0, mininterval=0, miniters=0)
         if bar is None:

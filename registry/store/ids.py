@@ -47,9 +47,12 @@ class IdSet:
     def union(cls, sets: Iterable["IdSet"]) -> "IdSet":
         blocks: dict[int, int] = {}
         for ids in sets:
-            both = {key: _shared(blocks[key] | ids._blocks[key]) for key in ids._blocks.keys() & blocks.keys()}
-            blocks.update(ids._blocks)
-            blocks.update(both)
+            if len(ids._blocks) > 64 and blocks.keys().isdisjoint(ids._blocks):
+                blocks.update(ids._blocks)
+                continue
+            for key, bits in ids._blocks.items():
+                before = blocks.get(key)
+                blocks[key] = bits if before is None or bits is _FULL else _shared(before | bits)
         return cls(blocks)
 
     def __or__(self, other: "IdSet") -> "IdSet":

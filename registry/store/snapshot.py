@@ -64,7 +64,9 @@ class Run:
     def pieces(self) -> tuple[Piece, ...]:
         settled = [piece for step in self.steps.values() for piece in step.pieces]
         flushed = [piece for buffer in self.buffers.values() if (piece := buffer.piece)]
-        return pieces_within(settled + flushed, self.submission.owned)
+        owned, shares = self.submission.owned, self.submission.shares
+        is_intact = len(owned) == sum(len(share.jobs) for share in shares)
+        return (*settled, *flushed) if is_intact else pieces_within(settled + flushed, owned)
 
     @cached_property
     def unrecorded(self) -> IdSet:
@@ -118,7 +120,7 @@ class Snapshot:
 
     @cached_property
     def cancellations(self) -> tuple[Note, ...]:
-        return notes_without(self.state.cancelled, self.done | self.failed)
+        return self.state.cancelled and notes_without(self.state.cancelled, self.done | self.failed)
 
     @cached_property
     def losses(self) -> tuple[Note, ...]:

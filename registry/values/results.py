@@ -56,7 +56,7 @@ class ResultWriter:
         """A copy that later changes to `value` don't reach. Raises if the value can't be stored."""
         kind = type(value)
         if kind is dict:
-            if ATOMS.issuperset(map(type, value.values())) and self._takes(value):
+            if ATOMS.issuperset(map(type, value.values())) and (self._keys.issuperset(value) or self._takes(value)):
                 return value.copy()
         elif kind is tuple or kind is list:
             return value[:] if ATOMS.issuperset(map(type, value)) else self._cells.cell(value)

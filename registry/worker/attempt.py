@@ -79,7 +79,9 @@ class Attempt:
         """`calling` is a job whose call may begin once this is on disk."""
         if not self._held and calling == self.calling:
             return
-        records = arrays.to_ipc(arrays.stack(self._held)) if self._held else b""
+        # Tracebacks and logs repeat themselves; numbers would cost more time to compress than to write.
+        is_wordy = not {"job_traceback", "job_log"}.isdisjoint(self._schema.names)
+        records = arrays.to_ipc(arrays.stack(self._held), compressed=is_wordy) if self._held else b""
         self._buffer = self._buffer.append(self._files, self._held_piece, records, calling)
         self._held, self._held_piece, self._held_bytes, self.held_since = [], None, 0, None
 
