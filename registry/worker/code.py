@@ -112,11 +112,9 @@ class _Frozen:
                 "Create it there, or run the script from a folder that the workers can see."
             ) from None
         # This library is imported, so nothing on the path can shadow it. Our own entries stay, for a node
-        # that has its libraries in another place.
+        # that has its libraries in another place, or whose setup lines add some.
         path = self._record["path"]
-        sys.path[:] = path + [
-            entry for entry in sys.path if entry not in path and not origins.is_user_file(entry + "/")
-        ]
+        sys.path[:] = path + [entry for entry in sys.path if entry not in path]
         for name, (file, text, _, _) in self.finder.modules.items():
             sys.modules.pop(name, None)
             if text:
