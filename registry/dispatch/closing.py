@@ -11,11 +11,13 @@ from registry.store.beats import read_beat, read_log_end
 from registry.store.documents import document
 from registry.store.files import FileRef, Files, side_by_side
 from registry.store.ids import IdSet
-from registry.store.model import Note, noted
+from registry.store.model import Note, jobs_of, noted
 from registry.store.snapshot import SPENT, Run
 from registry.store.state import State
 from registry.store.steps import HELD, OPEN, SEALED, Steps
 from registry.store.store import Store
+
+CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
 
 
 def withdraw(store: Store, run: Run, jobs: IdSet) -> IdSet:
@@ -24,17 +26,20 @@ def withdraw(store: Store, run: Run, jobs: IdSet) -> IdSet:
     cancelled_at = max((note.commit for note in store.log.read().cancelled if note.jobs & jobs), default=0)
     for chunk in range(run.submission.chunks):
         step = run.steps.get(chunk) or steps.planned(chunk)
-        if step.state == SEALED or not (here := step.jobs & jobs):
-            continue
-        if step.state == HELD and process.is_gone(step.process):
-            step = steps.fenced(step, is_dead=True, cause="died")
-            unsafe |= here - step.jobs
-        if step.state == HELD:
-            beat = read_beat(store.files, run.submission.id, step.worker)
-            has_heard = beat and beat.process == step.process and 0 < cancelled_at <= beat.commit
-            unsafe |= here & steps.buffer(step).caught_up(store.files).called if has_heard else here
-        elif not steps.take(replace(step, jobs=step.jobs - here, state=OPEN if step.jobs - here else SEALED)):
-            unsafe |= here
+        while step.state != SEALED and (here := step.jobs & jobs):
+            if step.state == HELD and not process.is_gone(step.process):
+                beat = read_beat(store.files, run.submission.id, step.worker)
+                has_heard = beat and beat.process == step.process and 0 < cancelled_at <= beat.commit
+                unsafe |= here & steps.buffer(step).caught_up(store.files).called if has_heard else here
+                break
+            free = steps.fenced(step, is_dead=True, cause="died") if step.state == HELD else step
+            taken = steps.take(replace(free, jobs=free.jobs - jobs, state=OPEN if free.jobs - jobs else SEALED))
+            try:  # whoever got there first may be a worker, or another driver that is withdrawing them too
+                step = taken or steps.read(chunk, step.number + 1)
+            except FileNotFoundError:
+                unsafe |= here
+                break
+        unsafe |= jobs & (step.spent | jobs_of(step.pieces))
     return unsafe
 
 
@@ -66,9 +71,20 @@ def close(store: Store, submission_id: str, reason: str = "", *, has_workers: bo
         }
         return {"kind": "close", "submission": submission_id, **fields}
 
+    if has_workers and not reason:
+        _await_last_flushes(store, submission_id)
     submission = store.log.read().submissions.get(submission_id)
     if submission and submission_id not in store.log.commit(decide).submissions and history and has_workers:
         launching.cancel_workers(store, submission, None if reason else idle)
+
+
+def _await_last_flushes(store: Store, submission_id: str) -> None:
+    """Workers whose jobs another process has just cancelled may hold results that closing would shut out."""
+    deadline = time.monotonic() + CANCEL_PATIENCE
+    while time.monotonic() < deadline and (run := store.snapshot().runs.get(submission_id)):
+        if not any(step.jobs & run.unrecorded and not process.is_gone(step.process) for step in run.held):
+            return
+        time.sleep(0.05)
 
 
 def read_history(files: Files, run: Run) -> dict[str, Any]:

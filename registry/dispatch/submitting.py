@@ -16,7 +16,7 @@ from registry.base.errors import RegistryError, UncertainStart, warn
 from registry.base.resources import on_rungs
 from registry.base.units import show_count
 from registry.dispatch import launching
-from registry.dispatch.closing import close, withdraw
+from registry.dispatch.closing import CANCEL_PATIENCE, close, withdraw
 from registry.dispatch.plan import plan
 from registry.dispatch.request import Request
 from registry.dispatch.watch import Watch
@@ -29,8 +29,6 @@ from registry.store.needs import paths_in
 from registry.store.snapshot import Snapshot
 from registry.store.state import State
 from registry.store.store import Store
-
-_CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
 
 
 def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> int:
@@ -199,7 +197,7 @@ def stop_workers(store: Store, state: State, jobs: IdSet) -> None:
     for submission in emptied:
         if problem := launching.cancel_workers(store, submission):
             warn(f"The scheduler could not be told ({problem}). The workers will stop when they next read the log.")
-    deadline = time.monotonic() + _CANCEL_PATIENCE
+    deadline = time.monotonic() + CANCEL_PATIENCE
     while time.monotonic() < deadline and _is_still_running(store, {run.submission.id for run in runs}, jobs, state):
         time.sleep(0.05)
     for submission in emptied:

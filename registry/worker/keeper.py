@@ -135,7 +135,7 @@ def _watch(pid: int, control: Channel, board: Board, setup: Setup) -> Ending:
         if not cause and timeout and stuck > timeout:
             cause = "timeout"
             os.kill(pid, STACK_SIGNAL)
-            select.select(exits, [], [], 0.3)
+            select.select(exits, [], [], 1)
         elif not cause and setup.memory_limit and memory > setup.memory_limit:
             cause = "memory"
         if cause:

@@ -88,17 +88,16 @@ def test_preemption_uses_up_no_limit(reg):
     assert_squares(jobs, [3])
 
 
-def counts_to_five(x):
-    steps = current_job().dir
-    while (step := len(list(steps.iterdir()))) < 5:
-        time.sleep(0.8)
-        (steps / str(step)).touch()
+def outlasts_one_worker(x):
+    if not (saved := current_job().dir / "saved").exists():
+        saved.touch()
+        hold()
     return x * x
 
 
-def test_checkpoints_are_progress_for_a_call_longer_than_any_worker(reg):
-    configure("launch_limit = 2")
-    assert_squares(reg.map(counts_to_five, [3]).submit(resources={"walltime": 3}), [3])
+def test_a_checkpoint_is_progress_for_a_call_longer_than_the_wall_time(reg):
+    configure("launch_limit = 1")
+    assert_squares(reg.map(outlasts_one_worker, [3]).submit(resources={"walltime": 8}), [3])
 
 
 def fast_then_slow(x):

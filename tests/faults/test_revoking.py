@@ -1,11 +1,18 @@
 """cancel, reset and remove work on any selection while it runs, and spare the other jobs."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
 import pytest
 from faults.calls import hold, noted, square
 from faults.kit import assert_squares, held_worker, release, workers_end
+from registry_backends.local import Local
 from support import counts, until
 
-from registry import current_job
+from registry import Registry, current_job
 
 
 @pytest.fixture
@@ -46,6 +53,28 @@ def test_cancel_keeps_what_has_finished_and_ends_the_workers(reg):
     jobs.cancel()
     assert counts(jobs.status()) == {"done": 5, "cancelled": 15}
     workers_end()
+
+
+def fast_once_let_in(x):
+    hold("in")
+    return square(x, held=[5], seconds=0.04)
+
+
+def test_a_driver_that_is_waiting_lets_cancelled_workers_flush(reg):
+    reg.map(fast_once_let_in, range(20)).submit(chunks=1)
+    supervisor = held_worker().supervisor
+    until(lambda: time.time() - supervisor.create_time() > 4)  # a young worker flushes within a moment anyway
+    Path("in").touch()
+    until(lambda: noted()[5])
+    supervisor.suspend()  # as a remote worker that has yet to hear
+
+    with ThreadPoolExecutor(1) as waiter:
+        waiting = waiter.submit(Registry("reg").wait)
+        threading.Timer(1.5, supervisor.resume).start()
+        with mock.patch.object(Local, "cancel"):
+            reg.cancel()
+        waiting.result()
+    assert counts(reg.status()) == {"done": 5, "cancelled": 15}
 
 
 def reads_its_folder(x):

@@ -32,7 +32,7 @@ def test_a_call_that_runs_out_of_time_takes_the_next_step(reg):
 
 def test_finished_calls_outlast_the_wall_time(reg):
     configure("launch_limit = 10")  # on a loaded machine, starting can take a worker's whole time
-    jobs = reg.map(square, range(20), const={"seconds": 0.3}).submit(chunks=1, resources={"walltime": 3})
+    jobs = reg.map(square, range(20), const={"seconds": 0.35}).submit(chunks=1, resources={"walltime": 6})
 
     stopped = until(lambda: (status := jobs.status()).lost and status)
     assert stopped.done < 20

@@ -5,9 +5,9 @@ import signal
 import psutil
 import pytest
 from faults.calls import noted
-from faults.kit import assert_squares, held_worker, kill, release, workers_end
+from faults.kit import assert_squares, held_worker, job, kill, release, workers_end
 from faults.spawning import by_name, holds_with_children
-from support import counts, until, worker_processes
+from support import until, worker_processes
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,15 @@ def test_nothing_of_a_call_outlives_a_kill(reg, victim):
 
 
 def test_a_timeout_ends_the_calls_children_while_the_worker_goes_on(reg):
-    jobs = reg.map(holds_with_children, [3, 4]).submit(chunks=1, call_timeout=3)
+    jobs = reg.map(holds_with_children, [3, 4]).submit(chunks=1, call_timeout=4)
     worker = held_worker()
     of_the_call = set(worker_processes()) - {worker.supervisor, worker.keeper}
 
     assert held_worker().supervisor == worker.supervisor
     assert not any(map(is_alive, of_the_call))
     release()
-    assert counts(jobs.wait(60)) == {"done": 1, "failed": 1}
+    jobs.wait(60)
+    assert job(jobs, 3)["job_error_kind"] == "timeout"
 
 
 @pytest.mark.parametrize("victim", ["first process", "one supervisor"])

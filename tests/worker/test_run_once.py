@@ -2,11 +2,14 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from faults.calls import note, noted, square
 from faults.kit import assert_squares, held_worker, job, kill, release, workers_end
 from support import configure, counts, until
+
+from registry import Registry
 
 ONCE_EACH = dict.fromkeys(range(10), 1)
 
@@ -70,6 +73,19 @@ def test_cancel_then_submit(jobs, is_killed):
     release()
 
     assert_only_the_held_call_is_given_up(jobs)
+
+
+def test_drivers_that_take_over_at_once_spend_no_job_that_never_started(reg):
+    reg.map(square, range(200), const={"held": [0]}).submit(chunks=100, workers=1, run_once=True)
+    kill(held_worker())
+    workers_end()
+    release()
+
+    with ThreadPoolExecutor(3) as drivers:
+        list(drivers.map(lambda _: Registry("reg").cancel(), range(3)))
+    with pytest.warns(UserWarning, match="Left out 1 job "):
+        assert counts(reg.submit(chunks=1).wait(60)) == {"done": 199, "cancelled": 1}
+    assert set(noted().values()) == {1}
 
 
 def test_cancelling_part_of_a_held_chunk_then_submitting_it(jobs):
