@@ -1,7 +1,6 @@
 """Which of a submission's workers are alive, from the scheduler, the heartbeats and this machine's processes."""
 
 import os
-import threading
 import time
 from dataclasses import dataclass, field, replace
 
@@ -9,10 +8,11 @@ from registry.base import process
 from registry.base.backend import WorkerState
 from registry.base.units import show_count, show_seconds
 from registry.dispatch import launching
+from registry.dispatch.poller import Poller
 from registry.store import layout
 from registry.store.beats import Beat, read_beat, read_log_end
 from registry.store.files import side_by_side
-from registry.store.model import Launch, Submission
+from registry.store.model import Launch
 from registry.store.snapshot import Run
 from registry.store.steps import Step
 from registry.store.store import Store
@@ -54,48 +54,12 @@ def worker_of(name: str) -> Worker:
     return int(launch), int(index)
 
 
-class Poller:
-    """Asks the scheduler in the background, at a growing interval, so that its outage holds nothing else up."""
-
-    def __init__(self) -> None:
-        self.answer: dict[str, WorkerState] | None = None
-        self.outage, self.outage_since = "", 0.0
-        self.launches: tuple[Launch, ...] = ()  # those that the answer knows of
-        self._thread: threading.Thread | None = None
-        self._asked, self._interval = -1e9, 1.0
-
-    def poll(self, submission: Submission, *, eager: bool) -> None:
-        try:
-            is_local = launching.backend_of(submission)._is_local
-        except Exception:  # asking will fail in the same way, and say so
-            is_local = False
-        if is_local:
-            return self._ask(submission)
-        is_stale = self.launches != submission.launches
-        is_due = time.monotonic() - self._asked >= (1 if eager or is_stale else self._interval) or (eager and is_stale)
-        if is_due and not (self._thread and self._thread.is_alive()):
-            self._asked = time.monotonic()
-            self._interval = 2 if is_stale else min(1.5 * self._interval, 60, max(2, submission.options.lost_after / 2))
-            self._thread = threading.Thread(target=self._ask, args=(submission,), daemon=True)
-            self._thread.start()
-        if self._thread and eager:
-            self._thread.join(15)
-
-    def _ask(self, submission: Submission) -> None:
-        try:
-            answer, outage = dict(launching.backend_of(submission).poll(submission.name)), ""
-        except Exception as error:
-            answer, outage = None, str(error) or type(error).__name__
-        self.outage_since = (self.outage_since or time.time()) if outage else 0.0
-        self.answer, self.outage, self.launches = answer, outage, submission.launches
-
-
 class Monitor:
     """Watches one submission. It remembers what it has read, so that a look costs little when nothing has changed."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._poller = Poller()
+        self._poller = Poller(store)
         self._beats: dict[str, tuple[Beat | None, float]] = {}  # and when each was read
         self._ends: dict[Worker, End] = {}
         self._running_since: dict[Worker, float] = {}
@@ -164,10 +128,12 @@ class Monitor:
         """A beat that is young enough to settle the question is not read again."""
         beat, read_at = self._beats.get(name, (None, 0.0))
         now = time.time()
-        is_old = beat is None or now - beat.time > silence or process.is_gone(beat.process)
-        if (is_old and (beat or now - read_at > min(silence / 10, 5) or silence <= self._lost_after)) or (
-            silence <= self._lost_after and now - read_at > 1
-        ):
+        is_ending = silence <= self._lost_after  # its scheduler has let go of it, so its last beat may come any time
+        if beat is None:
+            is_due = is_ending or now - read_at > min(silence / 10, 5)
+        else:
+            is_due = now - beat.time > silence or process.is_gone(beat.process) or (is_ending and now - read_at > 1)
+        if is_due:
             beat = read_beat(self._store.files, self._submission.id, name)
             self._beats[name] = (beat, now)
         return beat
@@ -193,9 +159,7 @@ class Monitor:
     def _has_surely_failed(self, worker: Worker) -> bool:
         if self._is_copy:
             return False
-        if launching.backend_of(self._submission)._is_local and process.is_here(
-            self._submission.launches[worker[0]].driver
-        ):
+        if self._poller.is_local and process.is_here(self._submission.launches[worker[0]].driver):
             return True
         log = self.log_end(worker) or ""
         return "batchreg: " in log or "Traceback" in log

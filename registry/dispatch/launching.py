@@ -12,6 +12,7 @@ from typing import Any
 
 from registry import worker
 from registry.base.backend import Backend, restore_backend
+from registry.base.errors import RegistryError
 from registry.base.resources import on_rungs
 from registry.store import layout
 from registry.store.beats import START_FAILED
@@ -24,8 +25,13 @@ _backends: dict[str, Backend] = {}  # by submission: a class of the user's own c
 starting: set[tuple[str, int]] = set()  # launches that this process has committed and not yet recorded
 
 
-def backend_of(submission: Submission, given: Backend | None = None) -> Backend:
+def backend_of(store: Store, submission: Submission, given: Backend | None = None) -> Backend:
     if submission.id not in _backends:
+        # The scheduler would show us nothing of another user's, and their settings could name a command to run.
+        if not given and store.files.folder:
+            owner = os.stat(store.files.where(layout.run(submission.id))).st_uid
+            if owner not in (0, os.geteuid()):
+                raise RegistryError(f"user {owner} submitted these jobs, and only they can ask about the workers")
         _backends[submission.id] = given or restore_backend(submission.backend)
     return _backends[submission.id]
 
@@ -60,7 +66,7 @@ def worker_command(store: Store, submission: Submission, number: int, commit: in
 
 def start(store: Store, submission: Submission, commit: int) -> Launch:
     """Hand a submission's last launch, which is committed, to the backend. Returns it with the workers' ids."""
-    number, launch, backend = len(submission.launches) - 1, submission.launches[-1], backend_of(submission)
+    number, launch, backend = len(submission.launches) - 1, submission.launches[-1], backend_of(store, submission)
     command = worker_command(store, submission, number, commit)
     resources = on_rungs(submission.options.resources, launch.rungs)
     backend._refusal = ""
@@ -105,7 +111,7 @@ def cancel_workers(store: Store, submission: Submission, ids: list[str] | None =
     if submission.root != store.files.url or ids == []:
         return ""
     try:
-        backend_of(submission).cancel(submission.name, ids)
+        backend_of(store, submission).cancel(submission.name, ids)
     except Exception as error:
         return str(error)
     return ""

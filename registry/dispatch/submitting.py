@@ -118,7 +118,7 @@ def _prepare(files: Files, key: str) -> None:
 
 
 def _start(store: Store, state: State, submission: Submission, request: Request) -> None:
-    backend, folder = launching.backend_of(submission, request.backend), store.files.folder
+    backend, folder = launching.backend_of(store, submission, request.backend), store.files.folder
     try:
         launch = launching.start(store, submission, state.number)
         if not launch.ids:

@@ -129,3 +129,19 @@ def test_another_users_config_file_is_skipped(reg):
     with pytest.warns(UserWarning, match="another user owns it"):
         reg.submit().wait()
     assert not Path("ran").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can give a file away")
+def test_the_backend_of_another_users_submission_is_never_called():
+    run_script("""
+        import os, time
+        from registry import Registry
+        def held(x):
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+        Registry("reg").map(held, [0]).submit()
+    """)
+    os.chown(next(Path("reg/runs").iterdir()), 12345, -1)
+    assert "user 12345 submitted these jobs" in str(Registry("reg").status())
+    Path("go").touch()
+    assert Registry("reg").wait().done == 1

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime as dt
+import itertools
 import os
 import time
 from decimal import Decimal
@@ -242,3 +243,11 @@ def test_any_folder_name_works_and_a_registry_can_be_moved(folder):
     assert Registry(folder).map(abs, [-1, -2]).submit().reduce().to_pylist()[1]["result"] == 2
     os.rename(folder, "moved")
     assert Registry("moved").map(abs, [-1, -2, -3]).submit().reduce("sum(result)").item() == 6
+
+
+def test_an_ordered_sum_of_floats_is_the_same_for_any_chunks():
+    values = [(-1) ** n * 10.0 ** (n % 23) / 3 for n in range(3000)]
+    totals = {
+        returning(Registry(f"r{n}"), values, chunks=n).reduce("sum(result ORDER BY job_id)").item() for n in (1, 9)
+    }
+    assert totals == {list(itertools.accumulate(values))[-1]}

@@ -53,8 +53,9 @@ def test_a_library_that_the_call_imports_is_seeded_too():
         from registry import Registry
         def late(x):
             import numpy.random, torch
-            return [numpy.random.random(), torch.seed % 1000 / 1]
-        print(list(Registry(sys.argv[1]).map(late, range(4), seed=1).submit(chunks=int(sys.argv[1]), workers=4).results()))
+            return [numpy.random.random(), torch.seed % 10**9]
+        jobs = Registry(sys.argv[1]).map(late, range(4), seed=1)
+        print(list(jobs.submit(chunks=int(sys.argv[1]), workers=4).results()))
     """
     with open("torch.py", "w") as stand_in:
         stand_in.write("def manual_seed(value):\n    global seed\n    seed = value\n")
