@@ -5,7 +5,6 @@ from typing import Any
 from registry.api.selection import Selection
 from registry.base.units import show_count
 from registry.dispatch import submitting
-from registry.store.files import FileRef
 from registry.store.ids import IdSet
 
 
@@ -15,23 +14,18 @@ class Jobs(Selection):
     __module__ = "registry"
     _ids: IdSet
 
-    def __init__(self, parent: Selection, ids: IdSet, map_names: tuple[str, ...] | None, order: FileRef | None = None):
+    def __init__(self, parent: Selection, ids: IdSet, map_names: tuple[str, ...] | None, order: Any = None):
         self._store, self._watch = parent._store, parent._watch
-        self._ids, self._map_names, self._order_file = ids, map_names, order
+        self._ids, self._map_names, self._ordered = ids, map_names, order
 
     def _order(self, jobs: IdSet) -> Any:
-        if self._order_file is None:
-            return None
-        from registry.store.parquet import read_parquet
-        from registry.values.arrays import whole
-
-        return whole(jobs.keep_rows(read_parquet(self._store.files, self._order_file))["job_id"])
+        return None if self._ordered is None else jobs.keep_rows(self._ordered)["job_id"].combine_chunks()
 
     def _subset(self, jobs: IdSet) -> "Jobs":
         # With no jobs to tell which columns there are, the maps of the parent do.
         maps = self._store.log.read().maps.values()
         names = () if jobs else tuple(m.name for m in maps if m.jobs & self._ids or m.name in (self._map_names or ()))
-        return Jobs(self, jobs, names, self._order_file)
+        return Jobs(self, jobs, names, self._ordered)
 
     def _as_jobs(self) -> "Jobs":
         return self

@@ -76,7 +76,11 @@ class Registry(Selection):
         named = call.commit(self._store, load_config())
         self._mapped[call.name] = call.version
         _named[self._key] = _named.get(self._key, IdSet()) | named.jobs
-        return Jobs(self, named.jobs, (call.name,), named.order)
+        if named.order is None:
+            return Jobs(self, named.jobs, (call.name,))
+        from registry.store.parquet import read_parquet
+
+        return Jobs(self, named.jobs, (call.name,), read_parquet(self._store.files, named.order).select(["job_id"]))
 
     @property
     def jobs(self) -> Jobs:

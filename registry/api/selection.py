@@ -78,7 +78,8 @@ class Selection:
         jobs = self._among(self._store.snapshot())
         count = min(to_count(n, "n", minimum=0), len(jobs))
         ranks = random.Random(to_count(seed, "seed", minimum=0)).sample(range(len(jobs)), count)
-        return self._subset(IdSet.of(jobs.at(sorted(ranks))))
+        order = self._order(jobs)
+        return self._subset(IdSet.of(jobs.at(sorted(ranks)) if order is None else (order[r].as_py() for r in ranks)))
 
     def submit(
         self,
@@ -223,7 +224,9 @@ class Selection:
 
     def connect(self) -> "duckdb.DuckDBPyConnection":
         """A DuckDB connection with the tables `results` and `jobs` as they are now. It does not wait."""
-        session = self._session()
+        from registry.query.session import Session
+
+        session = Session(self._store.files, load_config(), is_lent=True)
         views = self._views(session, self._watch.look(self._ids).snapshot)
         views.create_results()
         views.create_jobs()

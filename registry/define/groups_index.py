@@ -37,13 +37,13 @@ def index_groups(
             f"have changed, such as {example}. {WAYS_OUT}"
         )
     kept = settled if on_change == "keep" else IdSet()
-    if not (placed := differing - kept):
+    if not (placed := differing - (kept & snapshot.pending)):
         return [], IdSet(), not kept
-    table = arrays.table_of(
-        {"job_id": ids, GROUP: arrays.texts(split.places), GROUP_DIGEST: arrays.texts(split.digests)}
-    )
+    # A result that is kept stays marked as of other rows, but after a reset its job gets the new ones.
+    digests = ["kept" if job_id in kept else digest for job_id, digest in zip(job_ids, split.digests, strict=True)]
+    table = arrays.table_of({"job_id": ids, GROUP: arrays.texts(split.places), GROUP_DIGEST: arrays.texts(digests)})
     table = placed.keep_rows(table).sort_by("job_id")
     index = write_parquet(files, layout.new_jobs_file(map_.number), table.schema, [table])
     places = "\n".join(table[GROUP].to_pylist())
     used: tuple[FileRef, ...] = tuple(ref for ref in split.files if ref["path"] in places)
-    return [GroupIndex(placed, index, used)], placed & map_.jobs, not kept
+    return [GroupIndex(placed, index, used)], (placed - kept) & map_.jobs, not kept

@@ -81,6 +81,11 @@ def _axes(value: Any, signature: Signature) -> list[Source]:
 
 def _columns(columns: Mapping[str, Any]) -> Source:
     for name, values in columns.items():
+        if isinstance(values, Mapping) or frame_kind(values):
+            raise TypeError(
+                f"The values of {name!r} are a {type(values).__name__}, which would give only its keys. Pass a list; "
+                "a data frame goes in whole, as in map(fn, frame) or grid(frame, rep=range(10))."
+            )
         if isinstance(values, str | bytes) or not (isinstance(values, Iterable) or hasattr(values, "__getitem__")):
             raise TypeError(
                 f"The values of {name!r} must be a list or another iterable, not {values!r:.60}. "
@@ -132,13 +137,6 @@ def _reader(name: str, values: Any) -> Callable[[int, Capture], Any]:
 
     if type(values) in (list, tuple, range) or is_column(values):
         return read_slice
-    if isinstance(values, set | frozenset):
-        from registry.values.identity import encoding
-
-        try:  # its own order changes from run to run
-            values = sorted(values)
-        except TypeError:
-            values = sorted(values, key=encoding)
     items = iter(values)
     return lambda count, capture: _captured(name, islice(items, count), capture)
 

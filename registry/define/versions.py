@@ -58,4 +58,11 @@ def to_rerun(snapshot: Snapshot, map_: Map, version: Version, on_change: str) ->
             f"Map {map_.name!r} has {show_count(len(jobs), 'job')} done, queued or running with other code. "
             f"What changed: {differences(old, version)}. {WAYS_OUT}"
         )
-    return IdSet()
+    # A worker that has not yet heard of a cancel could still bring results of the old code.
+    stale = (
+        share.jobs & run.unrecorded & snapshot.cancelled
+        for run in snapshot.runs.values()
+        for share in run.submission.shares
+        if share.map == map_.number and share.version.id != version.id and not run.submission.options.run_once
+    )
+    return IdSet.union(stale) if on_change == "error" and map_.version != version.id else IdSet()

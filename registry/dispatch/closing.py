@@ -7,9 +7,9 @@ from typing import Any
 from registry.base import process
 from registry.dispatch import launching
 from registry.store import layout
-from registry.store.beats import read_beat, read_log_end
+from registry.store.beats import read_beat
 from registry.store.documents import document
-from registry.store.files import FileRef, Files, side_by_side
+from registry.store.files import FileRef, Files, read_end, side_by_side
 from registry.store.ids import IdSet
 from registry.store.model import Note, jobs_of, noted
 from registry.store.snapshot import SPENT, Run
@@ -68,6 +68,7 @@ def close(store: Store, submission_id: str, reason: str = "", *, has_workers: bo
             "lost": [note for note in lost if note.jobs],
             "spent": spent,
             "history": history,
+            "copied": run.is_copied,
         }
         return {"kind": "close", "submission": submission_id, **fields}
 
@@ -93,7 +94,7 @@ def read_history(files: Files, run: Run) -> dict[str, Any]:
     names = [name for name in files.list(layout.beats(submission.id)) if not name.endswith(".tmp")]
     beats = side_by_side(lambda name: read_beat(files, submission.id, name), names)
     logs = [name for name in files.list(layout.logs(submission.id)) if name.endswith(".log")]
-    texts = side_by_side(lambda name: read_log_end(files, f"{layout.logs(submission.id)}/{name}"), logs)
+    texts = side_by_side(lambda name: read_end(files, f"{layout.logs(submission.id)}/{name}"), logs)
     steps = Steps(files, submission)
     attempts = [
         {"chunk": step.chunk, "map": steps.share_of(step.chunk)[0].map, **attempt}

@@ -10,8 +10,8 @@ from registry.base.units import show_count, show_seconds
 from registry.dispatch import launching
 from registry.dispatch.poller import Poller
 from registry.store import layout
-from registry.store.beats import Beat, read_beat, read_log_end
-from registry.store.files import side_by_side
+from registry.store.beats import Beat, read_beat
+from registry.store.files import read_end, side_by_side
 from registry.store.model import Launch
 from registry.store.snapshot import Run
 from registry.store.steps import Step
@@ -211,7 +211,7 @@ class Monitor:
         return None
 
     def log_end(self, worker: Worker) -> str | None:
-        return read_log_end(self._store.files, layout.worker_log(self._submission.id, *worker), 4096)
+        return read_end(self._store.files, layout.worker_log(self._submission.id, *worker), 4096)
 
     def explain(self, health: Health) -> str:
         """Why the jobs of a submission without workers are lost."""

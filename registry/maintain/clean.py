@@ -25,7 +25,7 @@ def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool 
         store.check_writable("clean")
     files, cutoff = store.files, time.time() - older_than
     # Listed first: whatever is committed after this is then either too young, or seen to be needed.
-    listed = [entry for folder in layout.OWN_FOLDERS for entry in files.walk(folder)]
+    listed = [entry for folder in layout.OWN_FOLDERS for entry in files.walk(folder) if layout.is_ours(entry.path)]
     old = [entry for entry in listed if entry.modified <= cutoff or not older_than]
     begun = {_run_of(entry.path) for entry in listed if not _is_preparation(entry)}
     doomed: list[Entry] = []

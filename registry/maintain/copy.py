@@ -16,8 +16,6 @@ from registry.store.log import Log
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store, foreign_names, read_marker
 
-_HOUSEKEEPING = ("close", "sync", "clean")  # commits of a copy's own that are no work, and can be undone
-
 
 @dataclass(frozen=True)
 class _Send:
@@ -33,10 +31,14 @@ def copy_to(store: Store, dest: Files, progress: Progress, *, dry_run: bool = Fa
         raise ValueError(f"{dest.url} is the registry itself, or inside it. Copy it to another place.")
     is_new = _check_destination(store, dest)
     theirs = Log(dest).read()
+    for key in theirs.submissions:
+        if layout.copied_flag(key).rpartition("/")[2] not in dest.list(layout.chunks(key)):
+            raise _own_work(dest, "it has a submission that no copy brought")
     snapshot = store.snapshot()
     state = snapshot.state
-    shared = _shared_history(store, dest, theirs.number, theirs.token)
+    shared, damaged = _shared_history(store, dest, theirs.number, theirs.token)
     there = {entry.path: entry for folder in layout.OWN_FOLDERS for entry in dest.walk(folder)}
+    there = {path: entry for path, entry in there.items() if path not in damaged}
     data, steps = _data(source, snapshot, there), _steps(snapshot, there)
     ours = layout.parse_log(source.list(layout.LOG))[0]
     commits = [n for n in sorted(ours) if n <= state.number and (n > shared or layout.commit(n) not in there)]
@@ -72,19 +74,26 @@ def _check_destination(store: Store, dest: Files) -> bool:
     return found is None
 
 
-def _shared_history(store: Store, dest: Files, number: int, token: str) -> int:
-    """The last commit that both have."""
-    ours, theirs = store.log, Log(dest)
+def _shared_history(store: Store, dest: Files, number: int, token: str) -> tuple[int, set[str]]:
+    """The last commit that both have, and the files that a repair of the copy has found damaged since."""
+    ours, theirs, damaged = store.log, Log(dest), set()
     state = ours.read()
     while number and (number > state.number or token != ours.commit_at(number)["token"]):
-        if (kind := theirs.commit_at(number)["kind"]) not in _HOUSEKEEPING:
-            raise RegistryError(
-                f"{dest.url} has work of its own (its commit {number} is a {kind}), which a copy would destroy. "
-                "Use merge to join the two, or copy to a new folder."
-            )
+        commit = theirs.commit_at(number)
+        if commit["kind"] == "repair":
+            damaged.update(commit["files"])
+        elif commit["kind"] not in ("sync", "clean") and not commit.get("copied"):
+            raise _own_work(dest, f"its commit {number} is a {commit['kind']}")
         number -= 1
         token = theirs.commit_at(number)["token"] if number else ""
-    return number
+    return number, damaged
+
+
+def _own_work(dest: Files, sign: str) -> RegistryError:
+    return RegistryError(
+        f"{dest.url} has work of its own ({sign}), which a copy would destroy. "
+        "Use merge to join the two, or copy to a new folder."
+    )
 
 
 def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_Send]:

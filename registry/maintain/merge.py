@@ -36,7 +36,13 @@ def merge(store: Store, other: Store, config: Config, progress: Progress, *, dry
         store.check_writable("merge")
     theirs = other.snapshot()
     for map_ in theirs.state.maps.values():
-        _own_map(store.log.read(), map_)
+        ours = _own_map(store.log.read(), map_)
+        for version in theirs.by_version(map_.number).keys() - ours.versions.keys() if ours.jobs else ():
+            raise ChangedError(
+                f"In {other.files.url}, map {map_.name!r} has kept jobs of code that this registry never ran. What "
+                f"differs: {differences(ours.versions[ours.version], map_.versions[version])}. "
+                'Map it there with on_change="rerun" first.'
+            )
     added = results = 0
     with progress("merge", sum(piece.file["size"] for piece in theirs.pieces)) as advance:
         for map_ in theirs.state.maps.values():

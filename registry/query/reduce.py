@@ -11,6 +11,7 @@ from registry.base.errors import QueryError
 from registry.query.session import Session, identifier, text
 from registry.query.views import Views
 from registry.store.ids import IdSet
+from registry.values.identity import python_scalar
 
 _FULL = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*(select|with|from)\b", re.IGNORECASE | re.DOTALL)
 _FACTS = re.compile(r"job_(?!id\b|map\b|state\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE)
@@ -63,7 +64,9 @@ class Query:
 def checked_params(params: Any) -> Any:
     if params is not None and not isinstance(params, list | tuple | Mapping):
         raise TypeError(f"params must be a list with a value for each ?, or a dict for each $name, not {params!r}")
-    return params
+    if isinstance(params, Mapping):
+        return {name: python_scalar(value) for name, value in params.items()}
+    return params and [python_scalar(value) for value in params]
 
 
 def one_statement(session: Session, readings: list[str]) -> str:

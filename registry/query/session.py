@@ -34,8 +34,9 @@ def identifier(name: str) -> str:
 
 
 class Session:
-    def __init__(self, files: Files, config: Config) -> None:
-        self.files = files
+    def __init__(self, files: Files, config: Config, *, is_lent: bool = False) -> None:
+        """One that is lent to the user may have cursors that outlive it, so its folder stays, and stays small."""
+        self.files, self._is_lent = files, is_lent
         self.folder = tempfile.mkdtemp(prefix="batchreg-")
         self.connection = duckdb.connect(
             config={
@@ -47,7 +48,7 @@ class Session:
                 "memory_limit": f"{config.duckdb.get('memory', _modest_memory())}B",
             }
         )
-        self._tidy = weakref.finalize(self.connection, _remove, self.folder, os.getpid())
+        self._tidy = weakref.finalize(Session if is_lent else self.connection, _remove, self.folder, os.getpid())
         self.connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
         self.columns: list[str] = []  # of the views, for suggestions
         self.refusals: dict[str, str] = {}  # why a column can't be used; "" stands for any unknown one
@@ -79,6 +80,8 @@ class Session:
                 self._budget -= ref["size"]
 
         def fetch_one(ref: FileRef) -> None:
+            if self._is_lent:
+                return self.files.check(ref)
             data, path = b"".join(self.files.checked_blocks(ref)), self.scratch_path()
             try:
                 with open(path, "wb") as copy:

@@ -7,14 +7,25 @@ from registry.query.session import Session, identifier, text
 from registry.store.files import side_by_side
 from registry.store.ids import IdSet
 from registry.store.model import Map, Part, Piece, jobs_of
-from registry.values.names import HIDDEN_TAGS, parse_column
+from registry.values.names import FRAME, HIDDEN_TAGS, KEY, column_name, parse_column
 
+RENAMED = "\0\0"
 _MOST_SCANS = 32
 
 
 def is_visible(column: str) -> bool:
     parsed = parse_column(column)
     return parsed is not None and parsed.tag not in HIDDEN_TAGS
+
+
+def as_read(map_: Map, column: str) -> str:
+    """A key that can't have its own name in SQL is read under another, which RENAMED tells from any real key."""
+    parsed = parse_column(column)
+    if parsed and parsed.role in (KEY, FRAME):
+        name = parsed.name
+        if name in map_.arguments or name.lower().startswith("job_") or not name:
+            return column_name(parsed.role, f"{RENAMED}result_{name}", parsed.tag)
+    return column
 
 
 def union(selects: Sequence[str]) -> str:
@@ -62,7 +73,9 @@ def records(session: Session, map_: Map, pieces: Sequence[Piece], *, origins: bo
     heavy = dict.fromkeys(
         column for part in map_.parts for axis in part.axes for column in axis.heavy if is_visible(column)
     )
-    select = union([_scan(session, scan, set(heavy), by_name=by_name, origins=origins) for scan in scans.values()])
+    select = union(
+        [_scan(session, map_, scan, set(heavy), by_name=by_name, origins=origins) for scan in scans.values()]
+    )
     jobs = jobs_of(pieces)
     joined = [identifier(c) for c in heavy if any(c in part.columns and part.jobs & jobs for part in map_.parts)]
     if joined:
@@ -80,10 +93,13 @@ def _locate(session: Session, piece: Piece) -> tuple[Piece, str]:
     return replace(piece, rows=len(piece.jobs), columns=columns), session.spool(schema, tables)
 
 
-def _scan(session: Session, scan: list[tuple[Piece, str]], skipped: set[str], *, by_name: bool, origins: bool) -> str:
+def _scan(
+    session: Session, map_: Map, scan: list[tuple[Piece, str]], skipped: set[str], *, by_name: bool, origins: bool
+) -> str:
     pieces = [piece for piece, _ in scan]
     names = dict.fromkeys(name for piece in pieces for name in piece.columns if name not in skipped)
-    columns = [identifier(name) for name in names if name.startswith("job_") or is_visible(name)]
+    read = [name for name in names if name.startswith("job_") or is_visible(name)]
+    columns = [f"{identifier(name)} AS {identifier(as_read(map_, name))}" for name in read]
     if origins:
         columns.append(f"{text(pieces[0].version)} AS job_version")
         if pieces[0].chunk is not None:

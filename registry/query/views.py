@@ -39,7 +39,7 @@ class Views:
         # Leaving out failures by their ids could mean a join; by their kind it is a plain filter.
         records = self._records([piece for piece in self._pieces if piece.done], origins=False)
         rows = f"FROM ({self._padded(records)}) WHERE job_error_kind IS NULL"
-        shown = [*self._arguments, *self._results(pieces, rows)]
+        shown = self._shown(pieces, rows)
         order = "job_id"
         if any("job_rows" in piece.columns for piece in pieces):
             rows, order = f"SELECT *, unnest(range(coalesce(job_rows, 1))) AS job_row FROM ({rows})", "job_id, job_row"
@@ -121,38 +121,41 @@ class Views:
         (found,) = self._session.rows(f"SELECT {firsts} FROM ({rows or sources.union(self._parts(self._jobs))})")
         return {column: job_id for column, job_id in zip(columns, found, strict=True) if job_id is not None}
 
-    def _results(self, pieces: Sequence[Piece], rows: str) -> list[Shown]:
+    def _shown(self, pieces: Sequence[Piece], rows: str) -> list[Shown]:
         whole = {piece.file["path"] for piece in self._pieces if piece.is_whole}
         sure: dict[tuple[int, str], bool] = {}  # by map and column: whether a selected job certainly uses it
         for piece in pieces:
             for column, is_full in piece.columns.items():
                 if sources.is_visible(column) and not column.startswith(ARGUMENT):
-                    key = (piece.map, column)
+                    key = (piece.map, sources.as_read(self._snapshot.state.maps[piece.map], column))
                     sure[key] = sure.get(key, False) or is_full or piece.file["path"] in whole
         wide = self._wide_maps(sure)
         sure = {key: value for key, value in sure.items() if key[0] not in wide}
         unsure = {column for _, column in sure} - {column for (_, column), value in sure.items() if value}
         unused = unsure - self._first_jobs(sorted(unsure), rows).keys()
-        found: dict[str, dict[str, None]] = {}
-        arguments = {name for map_ in self._maps for name in map_.arguments}
+        # One map's key can be another's argument, as when maps are chained. They then share a column.
+        found = {name: dict.fromkeys(columns) for name, columns in self._argument_columns.items()}
         for _, column in sure:
             if column not in unused and (parsed := parse_column(column)):
-                name = "result" if parsed.role == RESULT else parsed.name
-                is_taken = name in arguments or name.lower().startswith("job_") or not name
-                found.setdefault(name if not is_taken else f"\0result_{name}", {})[column] = None
+                found.setdefault("result" if parsed.role == RESULT else parsed.name, {})[column] = None
         if not pieces or wide:
             found.setdefault("result", {})
-        wanted = [name.removeprefix("\0") if name.startswith("\0result_") else name for name in found]
-        names = sql_names(wanted, [column.name for column in self._arguments])
-        if renamed := [f"{old!r} is {new!r}" for old, new in zip(wanted, names, strict=True) if old != new]:
+        count = len(self._arguments)
+        wanted = [name.removeprefix(sources.RENAMED) for name in found][count:]
+        names = [column.name for column in self._arguments]
+        names += sql_names(wanted, names)
+        if renamed := [f"{old!r} is {new!r}" for old, new in zip(wanted, names[count:], strict=True) if old != new]:
             warn(f"SQL ignores the case of names and needs them distinct, so in `results` {', '.join(renamed)}.")
-        shown = [
-            combine(name, list(columns), lambda wanted: self._first_jobs(wanted, rows))
-            for name, columns in zip(names, found.values(), strict=True)
-        ]
+
+        def first_jobs(columns: Sequence[str]) -> dict[str, int]:
+            return self._first_jobs([c for c in columns if c.startswith(ARGUMENT)], None) | self._first_jobs(
+                columns, rows
+            )
+
+        shown = [combine(name, list(columns), first_jobs) for name, columns in zip(names, found.values(), strict=True)]
         if not pieces:
             self._session.refusals[""] = "No job is done yet, so the result's columns are not known."
-        return self._refusing(shown, wide) if wide else shown
+        return shown[:count] + self._refusing(shown[count:], wide) if wide else shown
 
     def _wide_maps(self, columns: Iterable[tuple[int, str]]) -> set[int]:
         keys: dict[int, set[str]] = {}

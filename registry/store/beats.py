@@ -32,15 +32,3 @@ def read_beat(files: Files, submission: str, worker: str) -> Beat | None:
         return build(Beat, read_document(files, layout.beat(submission, worker)))
     except (FileNotFoundError, DamageError):
         return None
-
-
-def read_log_end(files: Files, path: str, size: int = 16384) -> str | None:
-    def read() -> str:
-        with files.open(path) as file:
-            file.seek(max(0, file.seek(0, 2) - size))
-            return file.read().decode(errors="replace")
-
-    try:
-        return files.retrying("read", path, read)
-    except FileNotFoundError:
-        return None

@@ -206,6 +206,20 @@ def open_files(location: str | os.PathLike[str], storage_options: Mapping[str, A
     return RemoteFiles(text, storage_options or {})
 
 
+def read_end(files: Files, path: str, size: int = 16384) -> str | None:
+    """The last bytes of a file, as text. None if it is not there."""
+
+    def read() -> str:
+        with files.open(path) as file:
+            file.seek(max(0, file.seek(0, 2) - size))
+            return file.read().decode(errors="replace")
+
+    try:
+        return files.retrying("read", path, read)
+    except FileNotFoundError:
+        return None
+
+
 def side_by_side(action: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
     """`map` for file operations, whose time is mostly waiting."""
     work = list(items)

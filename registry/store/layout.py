@@ -11,6 +11,16 @@ OWN_FOLDERS = (LOG, "objects", "jobs", "runs", "results", "dirs")
 
 _LOG_NAME = re.compile(r"(\d{8,})(\.checkpoint)?\.json")
 _STEP_NAME = re.compile(r"(\d+)\.(\d+)(\.buffer(?:\.\d+)?)?")
+_OWN_NAME = re.compile(
+    r"(log/\d+(\.checkpoint)?\.json|objects/[0-9a-f]{64}|(jobs|results)/(\d+/|history\.)[0-9a-f]{16}\.(parquet|groups|json))"
+    r"(\.[0-9a-f]{16}\.tmp)?|(runs/[0-9a-f]{16}|dirs/\d+/\d+\.\d+)/.*",
+    re.DOTALL,
+)
+
+
+def is_ours(path: str) -> bool:
+    """Anything else in a registry's folder is the user's."""
+    return bool(_OWN_NAME.fullmatch(path))
 
 
 def commit(number: int) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from registry.base.errors import DamageError, RegistryError, StorageError
 from registry.store import layout
 from registry.store.documents import build, document, read_document, to_json
-from registry.store.files import Files, random_name, side_by_side
+from registry.store.files import Files, random_name, read_end, side_by_side
 from registry.store.state import Commit, State
 
 _CHECKPOINT_EVERY = 16
@@ -33,6 +33,15 @@ class Log:
                     commit = read_document(self._files, layout.commit(self._state.number + 1))
                     self._advance(self._state.after(commit), commit)
             return self._state
+
+    def recheck(self) -> State:
+        """As `read`, but it also notices when the log is no longer the one that we read: a copy's may be rewritten."""
+        with self._lock:
+            if (known := self._state) and known.number:
+                end = read_end(self._files, layout.commit(known.number), 64) or ""
+                if known.token not in end and (loaded := self.load()).token != known.token:
+                    self._state = loaded
+            return self.read()
 
     def load(self, upto: int | None = None) -> State:
         """From the newest sound checkpoint, and the commits after it."""
@@ -64,7 +73,7 @@ class Log:
         `written` are the files that were made for this commit, after commit `since`.
         """
         while True:
-            state = self.read()
+            state = self.recheck()
             if (change := decide(state)) is None:
                 return state
             if any(number > since and paths.intersection(written) for number, paths in list(self._cleans.items())):

@@ -72,7 +72,7 @@ class Store:
             )
 
     def snapshot(self) -> Snapshot:
-        state = self.log.read()
+        state = self.log.recheck()
         while True:
             latest = self._latest
             known = latest.runs if latest else {}

@@ -28,15 +28,20 @@ def slice_column(column: Any, start: int, stop: int) -> Any:
     return column.iloc[start:stop] if _is(column, "pandas", "Series") else column[start:stop]
 
 
-def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
-    """Names and columns. A named pandas index holds data, so it counts; an unnamed one only numbers the rows."""
+def frame_columns(frame: Any, *, with_labels: bool = False) -> list[tuple[Any, Any]]:
+    """Names and columns. A named pandas index counts, and `with_labels` also an unnamed one that is not of integers."""
     kind = frame_kind(frame)
     if kind == "arrow":
         return list(zip(frame.schema.names, frame.columns, strict=True))
     if kind == "polars":
         return [(column.name, column) for column in frame.get_columns()]
-    levels = [(name, level) for level, name in enumerate(frame.index.names) if name is not None]
-    index = [(name, frame.index.get_level_values(level)) for name, level in levels if name not in frame.columns]
+    index = []
+    for level, name in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        if name is None and with_labels and values.dtype.kind not in "iu":
+            name = "index" if frame.index.nlevels == 1 else f"level_{level}"
+        if name is not None and name not in frame.columns:
+            index.append((name, values))
     return [*index, *frame.items()]
 
 
@@ -45,6 +50,8 @@ def column_cells(column: Any, writer: CellWriter) -> dict[str, Any]:
     if isinstance(simple, pa.Array):
         if (cells := _arrow_cells(simple)) is not None:
             return cells
+        if pa.types.is_time64(simple.type):
+            simple = simple.cast(pa.time64("us"))  # raises where Python's time would drop nanoseconds
         simple = [plain_scalar(value) for value in simple.to_pylist()]
     return writer.columns(simple)
 

@@ -103,13 +103,13 @@ class ResultWriter:
 
     def _frame(self, frame: Any) -> Any:
         columns: dict[str, Any] = {}
-        for label, column in frame_columns(frame):
+        for label, column in frame_columns(frame, with_labels=True):
             name = "_".join(str(part) for part in label if part != "") if isinstance(label, tuple) else str(label)
             while name in columns:
                 name += "_"
             columns[name] = column
         if not self._takes(columns):
-            return self._cells.pickled(frame, WIDE, "large")
+            return _Frame({}, len(frame), self._cells.pickled(frame, WIDE, "large"))
         # The arrays may be views of the frame, which the next call could change.
         cells = {
             name: {tag: pa.concat_arrays([array]) for tag, array in column_cells(column, self._cells).items()}
@@ -122,7 +122,10 @@ class ResultWriter:
         kinds = {kind} if kind else set(map(type, captured))
         if kinds.isdisjoint((dict, _Record, _Frame)):
             return named(RESULT, "", self._cells.columns(captured, *kinds if len(kinds) == 1 else ()))
-        if kinds == {dict} and list(chain.from_iterable(captured)) == list(captured[0]) * len(captured):
+        keys = list(chain.from_iterable(captured if kinds == {dict} else (v for v in captured if type(v) is dict)))
+        if not set(map(type, keys)) <= {str}:  # such as a StrEnum, which passes for the text that it equals
+            return self.columns([self._record(v, v, None, is_plain=True) if type(v) is dict else v for v in captured])
+        if kinds == {dict} and keys == list(captured[0]) * len(captured):
             return self._alike(captured, _form(captured[0]))
         forms: dict[Any, list[int]] = {}
         for position, value in enumerate(captured):

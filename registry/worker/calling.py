@@ -17,7 +17,7 @@ from registry.values.names import ARGUMENT, by_name
 # tuple or dict is built for it. Storing to `cursor[0]` tells the supervisor which call this is.
 # Other processes write to the gate, and may leave it half shut: it says how many calls to make, never which.
 _LOOP = """
-def lap(gate, positions, columns, append, kind, capture, cursor=cursor, fn=fn, type=type):
+def lap(gate, positions, columns, results, kind, capture, cursor=cursor, fn=fn, type=type):
     mixed = False
     try:
         for _, cursor[0], {variables} in zip(filter(None, gate), positions, *columns):
@@ -25,7 +25,7 @@ def lap(gate, positions, columns, append, kind, capture, cursor=cursor, fn=fn, t
             if type(result) is not kind:
                 mixed = True
                 result = capture(result)
-            append(result)
+            results.append(result)
     except BaseException as error:
         return mixed, error
     return mixed, None

@@ -209,7 +209,7 @@ class _Child:
             return failures.from_exception(problem, problem.__traceback__, context) if size == 1 else None
         gate = b"\1" if size == 1 else self._board.gate[:size]
         positions = _POSITIONS if self._seeds is None else map(self._seed_call, _POSITIONS)
-        mixed, error = self._lap(gate, positions, columns, batch.values.append, batch.kind, batch.writer.capture)
+        mixed, error = self._lap(gate, positions, columns, batch.values, batch.kind, batch.writer.capture)
         if self._pid < 0:
             _end_forked_copy(error)
         slots[IN_LAP] = 0

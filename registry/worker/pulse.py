@@ -10,9 +10,9 @@ from typing import Any
 
 from registry.base import process
 from registry.store import layout
-from registry.store.beats import Beat, read_beat, read_log_end
+from registry.store.beats import Beat, read_beat
 from registry.store.documents import document
-from registry.store.files import open_files
+from registry.store.files import open_files, read_end
 from registry.store.ids import IdSet
 from registry.store.model import Submission
 from registry.store.store import Store
@@ -70,7 +70,7 @@ class Pulse:
     def _post_log(self) -> None:
         """A shell can't redirect into an object store, so there the log is a local file, and we carry it over."""
         if (path := os.environ.get("BATCHREG_LOG")) and not self._store.files.folder:
-            text = read_log_end(open_files(os.path.dirname(path)), os.path.basename(path))
+            text = read_end(open_files(os.path.dirname(path)), os.path.basename(path))
             if text and text != self._posted_log:
                 self._store.files.replace(layout.worker_log(self._submission.id, *self._place[:2]), text.encode())
                 self._posted_log = text

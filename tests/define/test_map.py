@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import counts, files_in
 
-from registry import ChangedError, Registry, RegistryError, grid, rows
+from registry import ChangedError, Registry, RegistryError, grid, groups, rows
 
 
 def pair(a, b, scale=1):
@@ -38,7 +38,7 @@ def test_every_source_names_the_same_jobs(reg):
         (pl.DataFrame(columns),),
         (rows({"b": b, "a": a} for a in (1, 2) for b in "xy"),),
         (grid(a=range(1, 3), b=["x", "y"]),),
-        (grid(pd.DataFrame({"a": [1, 2]}), b={"y", "x"}),),
+        (grid(pd.DataFrame({"a": [1, 2]}), b=("x", "y")),),
     ]
     for source in sources:
         assert list(reg.map(pair, *source).submit().results()) == ["1x", "1y", "2x", "2y"]
@@ -132,6 +132,8 @@ def test_empty_input_is_no_error(reg):
         (lambda reg: reg.map(pair, grid(a="xy", b=[1])), TypeError, "list of values"),
         (lambda reg: reg.map(pair, grid({"a": [1]}, a=[1], b=[1])), ValueError, "two arguments named 'a'"),
         (lambda reg: reg.map(pair, grid(a=range(10**7), b=range(10**7))), ValueError, "at most"),
+        (lambda reg: reg.map(pair, {"a": {0: 10}, "b": {0: 20}}), TypeError, "only its keys"),
+        (lambda reg: reg.map(repr, pa.array([1], pa.time64("ns"))), TypeError, "position 0"),
         (lambda reg: reg.map(abs, range(10**30)), ValueError, "at most"),
         (lambda reg: reg.map(repr, [*range(70), threading.Lock()]), TypeError, "position 70"),
         (lambda reg: reg.map(repr, iter([*range(70), threading.Lock()])), TypeError, "position 70"),
@@ -207,3 +209,17 @@ def test_a_read_only_registry_is_fully_inspected_and_never_written(reg):
         with pytest.raises(RegistryError, match="read-only"):
             write()
     assert [path for path in files_in("reg") if "/beats/" not in path] == before
+
+
+def test_a_sample_is_the_same_on_a_used_registry(reg):
+    reg.map(abs, range(50, 100))
+    samples = [each.map(abs, range(100)).sample(5).submit() for each in (reg, Registry("fresh"))]
+    assert list(samples[0].results()) == list(samples[1].results())
+
+
+def test_a_group_whose_old_result_was_kept_gets_its_new_rows_after_a_reset(reg):
+    reg.map(len, groups(pa.table({"g": [1]}), by="g")).submit().wait()
+    jobs = reg.map(len, groups(pa.table({"g": [1, 1]}), by="g"), on_change="keep")
+    assert list(jobs.results()) == [1]
+    jobs.reset()
+    assert list(jobs.submit().results()) == [2]

@@ -183,3 +183,46 @@ def test_from_folder_to_sftp_to_s3_and_back(reg, sshd, s3, tmp_path):
     remote.sync()
     remote.clean(older_than=0)
     assert summed(remote) == 4950
+
+
+def test_a_copy_in_the_wrong_direction_is_refused(reg, tmp_path):
+    reg.map(gated, range(30), const={"gate": str(tmp_path / "gate")}).submit(chunks=1)
+    reg.copy_to("copy")
+    for finish in (lambda: None, (tmp_path / "gate").touch, reg.wait, reg.sync, lambda: reg.clean(0)):
+        finish()
+        with pytest.raises(RegistryError, match="work of its own"):
+            Registry("copy").copy_to("reg")
+    assert summed(reg) == sum(range(30))
+
+
+def test_an_open_registry_notices_that_its_log_was_replaced(reg):
+    reg.map(abs, range(10)).submit().wait()
+    reg.copy_to("copy")
+    copy = Registry("copy")
+    copy.sync()
+    reg.map(abs, range(20)).submit().wait()
+    reg.copy_to(copy)
+    assert summed(copy) == 190
+    shutil.rmtree("copy")
+    Registry("copy")
+    copy.map(abs, [1])
+    assert len(Registry("copy")) == 1
+
+
+def test_a_repaired_copy_gets_its_damaged_files_again(reg):
+    reg.map(abs, range(10)).submit(chunks=1).wait()
+    reg.copy_to("copy")
+    (path,) = Path("copy").glob("runs/*/data/*")
+    path.write_bytes(bytes(path.stat().st_size))
+    Registry("copy").verify(repair=True)
+    reg.copy_to("copy")
+    assert summed(Registry("copy")) == 45
+
+
+def test_merge_refuses_results_that_were_kept_from_other_code(reg):
+    other = Registry("other")
+    other.map(lambda x: x, [1], name="f").submit().wait()
+    for each in (other, reg):
+        each.map(lambda x: 100 * x, [1], name="f", on_change="keep")
+    with pytest.raises(ChangedError, match="never ran"):
+        reg.merge(other)

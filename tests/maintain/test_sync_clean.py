@@ -97,10 +97,14 @@ def test_a_reset_result_does_not_come_back_from_a_merged_file(reg):
 
 def test_clean_keeps_job_folders_until_a_reset_and_never_touches_a_users_file(reg):
     reg.map(lambda x: (current_job().dir / "kept").write_text("x"), range(2), name="writer").submit().wait()
-    Path("reg/notes.txt").write_text("mine")
+    Path("reg/jobs/notes.txt").parent.mkdir(exist_ok=True)
+    Path("reg/jobs/notes.txt").write_text("mine")
     reg.where("x = 0").reset()
     reg.clean(older_than=0)
-    assert [path for path in files_in("reg") if path.endswith(("kept", ".txt"))] == ["dirs/0/1.0/kept", "notes.txt"]
+    assert [path for path in files_in("reg") if path.endswith(("kept", ".txt"))] == [
+        "dirs/0/1.0/kept",
+        "jobs/notes.txt",
+    ]
 
 
 def test_files_follow_the_umask():

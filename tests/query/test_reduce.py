@@ -251,3 +251,25 @@ def test_an_ordered_sum_of_floats_is_the_same_for_any_chunks():
         returning(Registry(f"r{n}"), values, chunks=n).reduce("sum(result ORDER BY job_id)").item() for n in (1, 9)
     }
     assert totals == {list(itertools.accumulate(values))[-1]}
+
+
+def test_a_chained_map_does_not_rename_the_first_maps_columns(reg):
+    first = reg.map(lambda x: {"score": x / 2}, [2, 4], name="fit").submit()
+    reg.map(lambda x, score: {"score": -score}, first.reduce(), name="post").submit()
+    assert reg.reduce("sum(score) AS own, sum(result_score) AS other", by="job_map").to_pylist() == [
+        {"job_map": "fit", "own": 3, "other": None},
+        {"job_map": "post", "own": 3, "other": -3},
+    ]
+
+
+def test_frames_keep_their_labels_and_wide_ones_their_rows(reg):
+    jobs = returning(reg, [pd.DataFrame({"b": [1.5]}, index=["slope"])], "labels")
+    assert jobs.reduce('"index", b').to_pylist() == [{"index": "slope", "b": 1.5}]
+    frames = [pa.table({f"{n}-{column}": [1, 2, 3] for column in range(400)}) for n in range(3)]
+    assert returning(reg, frames, "wide").reduce("count(*)").item() == 9
+
+
+def test_numpy_parameters_and_a_cursor_that_outlives_its_connection(reg):
+    reg.map(abs, range(5)).submit().wait()
+    assert len(reg.where("x > ? AND ?", [np.int64(2), np.bool_(True)])) == 2
+    assert reg.connect().cursor().execute("SELECT sum(result) FROM results").fetchall() == [(10,)]

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime as dt
 import enum
+import http
 import itertools
 import math
 from decimal import Decimal
@@ -72,7 +73,14 @@ AWKWARD = [
         {1: 2},
         {"": 0, "a.b c\"'": [1], "job_id": {"x": 1}},
     ),
-    *(collections.OrderedDict(a=1), collections.Counter("aab"), Point(1, [2]), Fit(0.5, ["ok"])),
+    *(
+        {"GET": 1},
+        {http.HTTPMethod.GET: 1},
+        collections.OrderedDict(a=1),
+        collections.Counter("aab"),
+        Point(1, [2]),
+        Fit(0.5, ["ok"]),
+    ),
     *(np.arange(3, dtype="float32"), np.arange(6)[::2], np.array([], "uint8"), np.array([True]), np.eye(2)),
     *(np.array(["a", "bc"]), np.array([2**64 - 1], "uint64"), np.arange(2, dtype=">i4"), np.array([1], "M8[ns]")),
     *(np.ones(2, "float16"), pd.Timestamp(1), pd.Timestamp("2024-01-01"), np.datetime64("2024-01-01"), pd.NA),

@@ -1,0 +1,46 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+
+import pytest
+from support import ROOT, files_in, run_python, run_script
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def test_the_readme_prints_what_it_says():
+    printed = re.search(r"```text\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert run_script(code_of("README.md")).split() == printed.split()
+
+
+def test_the_guide():
+    assert "['n=10: 9" in run_script(code_of("docs/guide.md"))
+    assert {"report.html", "study.parquet"} <= set(files_in("."))
+
+
+def test_the_demo_agrees_with_enumeration_and_computes_nothing_twice():
+    first, again = (run_python(ROOT / "docs/examples/interval_coverage.py", "reg", 2000).stdout for _ in range(2))
+    rows = [list(map(float, line.split())) for line in first.splitlines()[3:]]
+    assert (len(rows), rows[-1][:2], rows[-1][3]) == (12, [40, 0.5], 0.91931)
+    assert all(abs(wald - exact) < 0.04 and abs(wilson - also) < 0.04 for _, _, wald, exact, wilson, also in rows)
+    assert again == first.replace("of which 0", "of which 24,000")
+
+
+def test_the_comparison_of_methods():
+    assert "The scores equal GridSearchCV's." in run_python(ROOT / "docs/examples/compare_methods.py").stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\(([^)]+)\)", prose):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
