@@ -10,7 +10,7 @@ from support import counts, run_python, until, write_script
 
 from registry import Registry
 
-FAULTS = ["write EDQUOT", "fsync EDQUOT", "close EDQUOT", "write ENOSPC"]
+FAULTS = ["write EDQUOT", "fsync EDQUOT", "close EDQUOT"]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def test_a_worker_that_starts_on_a_full_disk_says_so(reg):
     assert "No space left on device" in str(status)
 
 
-@pytest.mark.parametrize("fault", FAULTS[:3])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_sync_runs_out_of_space(reg, fault):
     reg.map(square, range(20)).submit(chunks=4, workers=1).wait(60)
     Path("full").write_text(fault)
