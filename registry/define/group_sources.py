@@ -47,7 +47,8 @@ class ArrowSource(Source):
     def __init__(self, table: Any, by: list[str]) -> None:
         table = pa.Table.from_batches([table]) if isinstance(table, pa.RecordBatch) else table
         self._describe(table.schema, by)
-        self._table, self.size = workable(table), table.nbytes
+        self._table = workable(table)
+        self.size = self._table.nbytes
 
     def digest(self) -> str:
         return self._digest_of(self._table, self.key_columns)

@@ -17,7 +17,8 @@ _REMARK_AFTER = 30  # seconds; a short time in the queue is no news
 def is_watched(progress: bool | None) -> bool:
     if progress is not None:
         return progress
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def _bar(**options: Any) -> Any:

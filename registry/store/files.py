@@ -81,8 +81,11 @@ class Files(ABC):
         """Every file below a folder."""
 
     @abstractmethod
-    def create(self, path: str, data: bytes) -> bool:
-        """Publish a whole file unless it exists. `data` must be unique to the caller, who may have to recognise it."""
+    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
+        """Publish a whole file unless it exists. `data` must be unique to the caller, who may have to recognise it.
+
+        Unless it must be `lasting`, a power cut may take the file away again, whole.
+        """
 
     @abstractmethod
     def writer(self, path: str, *, atomic: bool = False) -> AbstractContextManager[Writer]:
@@ -221,15 +224,17 @@ def read_end(files: Files, path: str, size: int = 16384) -> str | None:
 
 
 def side_by_side(action: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
-    """`map` for file operations, whose time is mostly waiting."""
-    work = list(items)
-    if len(work) < 8:
-        return [action(item) for item in work]
+    """`map` for file operations. Threads take over once those prove slow; on a local disk they would only cost."""
+    work, done, began = list(items), list[R](), time.monotonic()
+    while len(done) < len(work) and (len(work) - len(done) < 4 or time.monotonic() - began < 0.002 + 0.001 * len(done)):
+        done.append(action(work[len(done)]))
+    if len(done) == len(work):
+        return done
     from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(threads)
     try:
-        return list(pool.map(action, work))
+        return done + list(pool.map(action, work[len(done) :]))
     finally:
         pool.shutdown(cancel_futures=True)
 

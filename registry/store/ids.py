@@ -94,6 +94,9 @@ class IdSet:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, IdSet) and self._blocks == other._blocks
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdSet.from_json, (self.to_json(),)
+
     def __hash__(self) -> int:
         return len(self)
 
@@ -198,6 +201,11 @@ class IdSet:
             else:
                 raise ValueError(f"job ids {start} to {rest} are out of range")
         return sets[0] if len(sets) == 1 else cls.union(sets)
+
+    def to_sequence(self) -> Sequence[int]:
+        from registry.values.arrays import view
+
+        return range(self.start, self.stop) if self.is_span() else view(self.to_arrow(), "q")
 
     def to_arrow(self) -> Any:
         """The ids, ascending."""

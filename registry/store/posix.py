@@ -49,15 +49,18 @@ class PosixFiles(Files):
                 else:
                     yield Entry(path, facts.st_size, facts.st_mtime)
 
-    def create(self, path: str, data: bytes) -> bool:
+    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
         draft = _draft_of(path)
         with self.writer(draft) as file:
             file.write(data)
         try:
-            return self._link(draft, path, data)
+            is_ours = self._link(draft, path, data)
         finally:
             with suppress(OSError):
                 os.unlink(self.where(draft))
+        if is_ours and lasting:
+            self._sync_folder(path)
+        return is_ours
 
     def _link(self, draft: str, path: str, data: bytes) -> bool:
         try:
@@ -71,7 +74,6 @@ class PosixFiles(Files):
                 if isinstance(error, FileExistsError):
                     return False
                 raise self.failure("create, by a hard link,", path, error) from error
-        self._sync_folder(path)
         return True
 
     @contextmanager

@@ -92,7 +92,7 @@ class RemoteFiles(Files):
                 when = facts.get("LastModified") or facts.get("mtime") or facts.get("created") or 0
                 yield Entry(path, facts["size"], when.timestamp() if isinstance(when, datetime) else float(when))
 
-    def create(self, path: str, data: bytes) -> bool:
+    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
         def put() -> bool:
             try:
                 self._fs.pipe_file(self._key(path), data, mode="create", chunksize=5 << 30)

@@ -57,7 +57,8 @@ class Steps:
         path = layout.step(self._submission.id, step.chunk, step.number)
         if step.state == OPEN:
             self._files.create(layout.reopened_hint(self._submission.id, step.chunk, step.number), b"open\n")
-        return step if self._files.create(path, document(step)) else None
+        # A claim guards nothing until its first flush or its successor, and both of those sync the folder.
+        return step if self._files.create(path, document(step), lasting=step.state != HELD) else None
 
     def listing(self) -> tuple[dict[int, int], list[int]]:
         """The latest step of each chunk that has one, and the chunks that look free."""

@@ -46,6 +46,9 @@ class Attempt:
 
     def add(self, ids: IdSet, arguments: Any, outcomes: Outcomes) -> Piece:
         columns = arrays.columns_of(arguments) | arrays.columns_of(arrays.from_ipc(outcomes.records))
+        counts, starts, each = zip(*outcomes.laps, strict=True)
+        columns["job_started"] = arrays.runs([int(start * 1e6) for start in starts], counts)
+        columns["job_nanos"] = arrays.runs([int(seconds * 1e9) for seconds in each], counts)
         table = arrays.table_of({name: column for name, column in columns.items() if column.null_count < len(ids)})
         failed = IdSet.of(ids.at(outcomes.failed)) if outcomes.failed else IdSet()
         piece = Piece(
@@ -61,7 +64,7 @@ class Attempt:
             host=self.step.process["machine"].partition("/")[0],
             chunk=self.step.chunk,
             seconds=outcomes.seconds,
-            started=outcomes.started,
+            started=starts[0],
             ended=time.time(),
             memory=outcomes.memory,
         )
@@ -69,7 +72,7 @@ class Attempt:
         self.calls += len(ids)
         self._held.append(table)
         self._held_piece = self._held_piece.followed_by(piece) if self._held_piece else piece
-        self._held_bytes += len(outcomes.records) + arguments.nbytes
+        self._held_bytes += len(outcomes.records) + arguments.nbytes + 16 * len(ids)
         self.held_since = self.held_since or time.monotonic()
         if not set(table.column_names) <= set(self._schema.names):
             self._schema = record_schema([self._schema, table.schema])

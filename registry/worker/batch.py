@@ -1,6 +1,6 @@
 """The outcomes that a child holds until it hands them over."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from registry.store.records import ERROR_COLUMNS
@@ -19,13 +19,19 @@ class Batch:
         self._clear()
 
     def _clear(self) -> None:
+        self._clear_values()
+        self._tables: list[Any] = []  # of the values that have been folded
+        self._failed: list[int] = []
+        self._count = 0
+        self._laps: list[tuple[int, float, float]] = []
+        self._objects: list[str] = []
+
+    def _clear_values(self) -> None:
         self.values: list[Any] = []  # captured results; None for a failure
         self.is_mixed = False
         self.failures: dict[int, Failure] = {}  # these three by position in `values`
         self.logs: dict[int, bytes] = {}
         self.attempts: dict[int, int] = {}
-        self._laps: list[tuple[int, float, float]] = []  # calls, when they started, seconds for each
-        self._objects: list[str] = []
 
     def _put_object(self, data: bytes) -> str:
         self._objects.append(self._put(data))
@@ -45,37 +51,33 @@ class Batch:
         else:
             self.is_mixed = True
 
-    def drain(self) -> Iterator[Outcomes]:
-        counts, starts, each = zip(*self._laps, strict=True)
-        timing = {
-            "job_started": arrays.runs([int(start * 1e6) for start in starts], counts),
-            "job_nanos": arrays.runs([int(seconds * 1e9) for seconds in each], counts),
-        }
-        seconds = sum(count * one for count, one in zip(counts, each, strict=True))
-        for start, stop, columns in self._encode(0, len(self.values)):
-            columns |= {name: column[start:stop] for name, column in timing.items()}
-            yield Outcomes(
-                stop - start,
-                arrays.to_ipc(arrays.table_of(columns)),
-                [position - start for position in self.failures if start <= position < stop],
-                tuple(dict.fromkeys([*self._objects, *self.writer.stored_classes])),
-                seconds * (stop - start) / len(self.values),
-                max(each),
-                starts[0],
-                peak_memory(),
-            )
+    def fold(self) -> None:
+        """Turn the values into columns: every few thousand, while they are in the cache, so their memory is reused."""
+        if not self.values:
+            return
+        self._tables += self._encode(0, len(self.values))
+        self._failed += [self._count + position for position in self.failures]
+        self._count += len(self.values)
         if self.is_mixed and type(self.values[-1]) in ATOMS and len(self.values) - 1 not in self.failures:
             self.kind = type(self.values[-1])
-        self._clear()
+        self._clear_values()
 
-    def _encode(self, start: int, stop: int) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    def drain(self) -> Outcomes | None:
+        self.fold()
+        if not self._count:
+            return None
+        table = arrays.stack(self._tables)
+        records = arrays.to_ipc(table.combine_chunks() if table.get_total_buffer_size() < 8 << 20 else table)
+        objects = tuple(dict.fromkeys([*self._objects, *self.writer.stored_classes]))
+        outcomes = Outcomes(self._count, records, self._laps, self._failed, objects, peak_memory())
+        self._clear()
+        return outcomes
+
+    def _encode(self, start: int, stop: int) -> list[Any]:
         try:
-            columns = self._columns(start, stop)
+            return [arrays.table_of(self._columns(start, stop))]
         except arrays.BatchTooBig:
-            yield from self._encode(start, (start + stop) // 2)
-            yield from self._encode((start + stop) // 2, stop)
-        else:
-            yield start, stop, columns
+            return self._encode(start, (start + stop) // 2) + self._encode((start + stop) // 2, stop)
 
     def _columns(self, start: int, stop: int) -> dict[str, Any]:
         def sparse(build: Callable[[Any], Any], items: Iterable[tuple[int, Any]]) -> Any:

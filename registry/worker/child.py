@@ -47,6 +47,7 @@ STACK_SIGNAL = signal.SIGVTALRM  # asks for the stack of a hung call; no program
 _LAP_SECONDS = 0.002
 _OWN_LAP = 0.0008  # a call that takes this long is timed alone
 _HAND_OVER_SECONDS = 0.03
+_FOLD = 3000  # values
 _POSITIONS = list(range(LAP))
 
 
@@ -100,7 +101,7 @@ class _Child:
 
     def run(self, task: Task) -> str:
         table = arrays.from_ipc(task.arguments)
-        self._task, self._ids = task, arrays.view(arrays.whole(table["job_id"]), "q")
+        self._task, self._ids = task, task.jobs.to_sequence()
         self._seeds = None if self._setup.version.seed is None else seeding.job_seeds(self._setup.version, table)
         self._arguments.load(table)
         self._batch.writer.note_keys(task.keys)
@@ -113,6 +114,8 @@ class _Child:
             if is_suspect or task.announce or time.perf_counter() - held_since >= _HAND_OVER_SECONDS:
                 self._hand_over()
                 held_since = time.perf_counter()
+            elif len(self._batch.values) >= _FOLD:
+                self._batch.fold()
             room = (suspects[0] if suspects else len(table)) - position
             size = 1 if is_suspect or position < task.singly else int(min(self._size, room, self._recycler.calls_left))
             before, failures_before = len(self._batch.values), len(self._batch.failures)
@@ -257,9 +260,8 @@ class _Child:
             faulthandler.disable()
 
     def _hand_over(self) -> None:
-        if self._batch.values:
-            for outcomes in self._batch.drain():
-                self._channel.send(outcomes)
+        if outcomes := self._batch.drain():
+            self._channel.send(outcomes)
 
 
 def _end_forked_copy(error: Any) -> NoReturn:

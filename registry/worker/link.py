@@ -10,6 +10,7 @@ import tempfile
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from registry.store.ids import IdSet
 from registry.store.model import Note, Options, Version
 
 LAP = 4096  # the most calls that are made between two looks at the clock
@@ -22,7 +23,7 @@ IN_LAP = 3
 HALT = 4  # the supervisor wants the child back
 OUTPUT_CUT = 5  # bytes that the keeper has cut from the middle of the output
 
-_LENGTH = struct.Struct("<Q")
+_LENGTHS = struct.Struct("<QQ")
 _OPEN, _SHUT = b"\1" * LAP, bytes(LAP)
 
 
@@ -57,19 +58,26 @@ def _scratch_file() -> int:
 class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # fewer turns for each message
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, protocol=5)
-        self.socket.sendall(_LENGTH.pack(len(data)) + data)
+        """Arrow's buffers go beside the pickle, so that they are not copied on the way."""
+        buffers: list[pickle.PickleBuffer] = []
+        data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        (beside,) = [buffer.raw() for buffer in buffers] or [memoryview(b"")]
+        self.socket.sendall(_LENGTHS.pack(len(data), len(beside)) + data)
+        if beside:
+            self.socket.sendall(beside)
 
     def receive(self) -> Any:
         """None once the other end has gone, even in the middle of a message."""
-        header = self._exactly(_LENGTH.size)
-        data = header and self._exactly(_LENGTH.unpack(header)[0])
-        return pickle.loads(data) if data else None
+        if (header := self._exactly(_LENGTHS.size)) is None:
+            return None
+        data, beside = map(self._exactly, _LENGTHS.unpack(header))
+        return None if data is None or beside is None else pickle.loads(data, buffers=[beside])
 
     def _exactly(self, size: int) -> bytearray | None:
         data = bytearray(size)
@@ -110,6 +118,7 @@ class Setup:
 class Task:
     """Jobs for the child to call, in order."""
 
+    jobs: IdSet
     arguments: Any  # Arrow IPC
     crashes: dict[int, int]  # by job
     verdicts: dict[int, Failure]  # jobs to fail without calling
@@ -126,12 +135,14 @@ class Outcomes:
 
     count: int
     records: Any  # Arrow IPC
+    laps: list[tuple[int, float, float]]  # calls, when they started, and seconds for each
     failed: list[int] = field(default_factory=list)
     objects: tuple[str, ...] = ()
-    seconds: float = 0.0
-    longest: float = 0.0
-    started: float = 0.0
     memory: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(calls * each for calls, _, each in self.laps)
 
 
 class Signal(NamedTuple):

@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -154,7 +155,7 @@ class _Supervisor:
         map_ = self._pulse.state.maps[attempt.share.map]
         heavy = {column for part in map_.parts for axis in part.axes for column in axis.heavy} | {GROUP, REPEAT}
         carried = table.select([name for name in table.column_names if name not in heavy and not _is_hidden(name)])
-        job_ids = arrays.view(arrays.whole(table["job_id"]), "q")
+        job_ids = ids.to_sequence()
         if child.setup is None or child.setup.version is not attempt.share.version:
             child.retire()
             child.start(self._setup())
@@ -198,7 +199,8 @@ class _Supervisor:
     def _task(self, ids: IdSet, table: Any) -> Task:
         attempt, once = self._attempt, self._options.run_once
         return Task(
-            arrays.to_ipc(table),
+            ids,
+            arrays.to_ipc(table.drop_columns("job_id")),
             {job_id: count for job_id, count in attempt.crashes.items() if job_id in ids},
             {job_id: verdict for job_id, verdict in attempt.verdicts.items() if job_id in ids},
             self._keys.setdefault(attempt.share.map, set()),
@@ -215,7 +217,7 @@ class _Supervisor:
         self._keys[piece.map].update(column.name for column in columns if column.role in (KEY, FRAME))
         self._failures += len(outcomes.failed)
         self._blameless_deaths = 0
-        self._longest_call = max(self._longest_call * 0.9, outcomes.longest)
+        self._longest_call = max(self._longest_call * 0.9, *(each for _, _, each in outcomes.laps))
         facts = self._pulse.facts
         self._pulse.note(busy=facts.busy + outcomes.seconds, memory=max(facts.memory, outcomes.memory))
 
@@ -226,7 +228,7 @@ class _Supervisor:
             self._attempt.flush(job_id if may_call else None)
         self._child.reply(may_call)
 
-    def _next_event(self, job_ids: memoryview | None) -> Outcomes | Signal | Death:
+    def _next_event(self, job_ids: Sequence[int] | None) -> Outcomes | Signal | Death:
         """Wait for the child, and meanwhile do all that goes by the clock."""
         attempt, child, pulse = self._attempt, self._child, self._pulse
         while True:

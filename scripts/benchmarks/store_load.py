@@ -51,10 +51,8 @@ def simulate(folder, workers, minutes=3):
 
     def finish_one(attempt):
         ids = attempt.left.slice(0, 1)
-        timing = dict.fromkeys(("job_started", "job_nanos", "r--int"), arrays.integers([1]))
-        attempt.add(
-            ids, arrays.table_of({"job_id": ids.to_arrow()}), Outcomes(1, arrays.to_ipc(arrays.table_of(timing)))
-        )
+        records = arrays.to_ipc(arrays.table_of({"r--int": arrays.integers([1])}))
+        attempt.add(ids, arrays.table_of({"job_id": ids.to_arrow()}), Outcomes(1, records, [(1, time.time(), 1)]))
 
     with mock.patch.object(time, "monotonic", lambda: clock[0]), counted("fsync"), counted("stat"):
         counts.clear()
