@@ -87,6 +87,11 @@ class Arguments:
         return [
             decode({tag: array.slice(start, count) for tag, array in column.items()}, count, self._get)
             if type(column) is dict
-            else column[start : start + count]
+            else _as_list(column[start : start + count])
             for column in self._columns
         ]
+
+
+def _as_list(values: Sequence[Any]) -> Sequence[Any]:
+    """A lap's numbers are made a little faster all at once than one by one."""
+    return values.tolist() if isinstance(values, memoryview) else values

@@ -258,7 +258,7 @@ class _Supervisor:
                 self._attempt.flush(self._attempt.calling)  # a cancel keeps what has finished
             self._pulse.beat(now=True)
 
-    def _culprit(self, death: Death, job_ids: memoryview, taken: int) -> int | None:
+    def _culprit(self, death: Death, job_ids: Sequence[int], taken: int) -> int | None:
         """The job to blame, if that is clear. The outcomes of the first `taken` have come."""
         if death.position < taken:
             return None

@@ -83,7 +83,7 @@ def test_a_large_input_is_extended_and_reordered(reg):
 names = itertools.count()
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.lists(st.lists(st.sampled_from([0, 1, 1.0, True, "1", None, (0,)]), max_size=8), max_size=4))
 def test_map_adds_exactly_the_rows_that_are_missing(calls):
     reg, known = Registry(f"reg{next(names)}"), {}

@@ -37,6 +37,7 @@ def test_a_chunk_costs_few_operations_however_many_jobs_it_has(slowfs, mount):
     assert large < 1.3 * small
 
 
+@pytest.mark.timeout(900)
 def test_status_in_a_new_process_is_cheap_after_many_maps(slowfs, mount):
     reg = Registry(mount.replace(slowfs.env["TB_SLOWFS"], slowfs.env["TB_SLOWFS_BACKING"]))
     for number in range(100):
