@@ -165,7 +165,7 @@ def _state(letters: str) -> WorkerState:
     if "E" in letters:
         return WorkerState("held", letters)
     if set(letters) & set("rtsSTd"):
-        return WorkerState("running", "" if letters == "r" else letters)
+        return WorkerState("running", "" if letters in ("r", "t") else letters)
     if "h" in letters:
         return WorkerState("held", f"{letters}: on hold until qrls")
     if "z" in letters:
