@@ -156,10 +156,8 @@ class Selection:
 
         Raises IncompleteError if some jobs are not done, unless `partial`, which reads what is on disk now.
         """
-        from registry.query.table import Table  # while the workers run, not after
-
-        with self._prepared(query, by, params, partial) as (session, prepared):
-            return Table(session.table(prepared.sql, prepared.params))
+        with self._prepared(query, by, params, partial) as (_, prepared):
+            return prepared.answer()
 
     @contextmanager
     def _prepared(self, query: str | None, by: Any, params: Any, partial: bool) -> Iterator[tuple["Session", "Query"]]:

@@ -9,10 +9,11 @@ import pyarrow as pa
 from registry.base.errors import QueryError, suggest, warn
 from registry.base.units import show_count, to_flag
 from registry.query.as_text import BATCH_ROWS, CsvRows, joined, json_rows
+from registry.query.duck_types import python_values
 from registry.query.output_file import OutputFile
 from registry.query.reduce import Query
 from registry.query.session import Session
-from registry.query.table import distinct_names, python_values
+from registry.query.table import distinct_names
 
 _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "json", ".ndjson": "json"}
 _HUGE = pa.decimal128(38, 0)  # how DuckDB hands over a sum of integers

@@ -9,12 +9,15 @@ import duckdb
 
 from registry.base.errors import QueryError
 from registry.query.session import Session, identifier, text
+from registry.query.table import Table
 from registry.query.views import Views
 from registry.store.ids import IdSet
 from registry.values.identity import python_scalar
 
 _FULL = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*(select|with|from)\b", re.IGNORECASE | re.DOTALL)
 _FACTS = re.compile(r"job_(?!id\b|map\b|state\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE)
+_PYTHON_TYPES = {"BOOLEAN": bool, "BIGINT": int, "HUGEINT": int, "DOUBLE": float, "VARCHAR": str}
+_SMALL = 1000  # rows
 
 
 class Query:
@@ -28,6 +31,7 @@ class Query:
             raise TypeError(f"`by` must be a column's name or a list of them, not {by!r}")
         self._session, self.params = session, checked_params(params)
         self._in_job_order: bool | None = query is None
+        self._is_summary = bool(keys)
         readings = []
         if query is not None and _FULL.match(query) and not keys:
             readings.append(query)
@@ -50,8 +54,27 @@ class Query:
             views.create_jobs()
         if "results" in self.tables:
             views.create_results()
-            if self._in_job_order or (self._in_job_order is None and self._keeps_rows()):
+            if self._in_job_order is None:
+                self._in_job_order = self._keeps_rows()
+                self._is_summary = not self._in_job_order
+            if self._in_job_order:
                 views.order_results()
+
+    def answer(self) -> Table:
+        if not self._is_summary:
+            return Table(self._session.table(self.sql, self.params))
+        return self._session.run(self._summary, self.sql)
+
+    def _summary(self) -> Table:
+        relation = self._session.connection.sql(self.sql, params=self.params)
+        names, held = relation.columns, relation.materialize()
+        kinds = [_PYTHON_TYPES[name] for name in map(str, held.types) if name in _PYTHON_TYPES]
+        if len(kinds) == len(names):
+            rows = held.limit(_SMALL + 1).fetchall()
+            integers = (value for row in rows for value in row if type(value) is int)
+            if len(rows) <= _SMALL and all(-(2**63) <= value < 2**63 for value in integers):
+                return Table._of_rows(names, kinds, rows)
+        return Table(held.to_arrow_table().rename_columns(names))
 
     def _keeps_rows(self) -> bool:
         try:

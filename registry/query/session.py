@@ -36,8 +36,8 @@ def identifier(name: str) -> str:
 class Session:
     def __init__(self, files: Files, config: Config, *, is_lent: bool = False) -> None:
         """One that is lent to the user may have cursors that outlive it, so its folder stays, and stays small."""
-        self.files, self._is_lent = files, is_lent
-        self.folder = tempfile.mkdtemp(prefix="batchreg-")
+        self.files, self.folder = files, tempfile.mkdtemp(prefix="batchreg-")
+        self._copies = not is_lent and not (files.folder and _is_on_one_device(files.folder, self.folder))
         self.connection = duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,
@@ -72,7 +72,7 @@ class Session:
         self._tidy()
 
     def fetch(self, refs: Iterable[FileRef]) -> None:
-        """Copy the smaller files here, side by side: one open each, and checked, which DuckDB would not do."""
+        """Check the smaller files, which DuckDB would not do. Those from elsewhere are kept here: one open each."""
         chosen = {}
         for ref in sorted(refs, key=lambda ref: ref["size"]):
             if ref["path"] not in self._fetched and ref["size"] <= min(self._budget, _FETCH_BUDGET // 8):
@@ -80,8 +80,10 @@ class Session:
                 self._budget -= ref["size"]
 
         def fetch_one(ref: FileRef) -> None:
-            if self._is_lent:
-                return self.files.check(ref)
+            if not self._copies:
+                self.files.check(ref)
+                self._fetched[ref["path"]] = self.path_of(ref)
+                return
             data, path = b"".join(self.files.checked_blocks(ref)), self.scratch_path()
             try:
                 with open(path, "wb") as copy:
@@ -180,6 +182,13 @@ class Session:
             hint = self.refusals.get("") or suggest(unknown[1], self.columns)
             return QueryError(f"There is no column {unknown[1]!r}. {hint}")
         return QueryError(f"The query failed. {message}")
+
+
+def _is_on_one_device(*folders: str) -> bool:
+    try:
+        return len({os.stat(folder).st_dev for folder in folders}) == 1
+    except OSError:  # reading from it will say why
+        return False
 
 
 def _modest_memory() -> int:

@@ -1,7 +1,7 @@
 """One worker's attempt at one chunk: its outcomes on their way from memory to a buffer, and to Parquet."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +39,10 @@ class Attempt:
     @property
     def calling(self) -> int | None:
         return self._buffer.calling
+
+    @property
+    def has_flushed(self) -> bool:
+        return bool(self._buffer.frames)
 
     @property
     def is_full(self) -> bool:
@@ -88,7 +92,7 @@ class Attempt:
         self._buffer = self._buffer.append(self._files, self._held_piece, records, calling)
         self._held, self._held_piece, self._held_bytes, self.held_since = [], None, 0, None
 
-    def seal(self, between: Any, facts: dict[str, Any]) -> None:
+    def seal(self, between: Callable[[], object]) -> None:
         """`between` is called now and then, because a large chunk takes long."""
         flushed, held = self._buffer.piece, self._held_piece
         piece = flushed.followed_by(held) if flushed and held else flushed or held
@@ -103,7 +107,7 @@ class Attempt:
         if piece:
             path = layout.new_sealed_file(self._submission.id, self.step.chunk)
             piece = replace(piece, file=write_parquet(self._files, path, self._schema, tables()), frames=0)
-        self._end(piece, IdSet(), facts)
+        self._end(piece, IdSet(), {})
 
     def give_back(self, facts: dict[str, Any], rungs: dict[str, int], *, advanced: bool) -> None:
         """End with what has been flushed, and leave the rest to another worker."""

@@ -1,7 +1,7 @@
 """Which chunk a worker takes next."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from registry.base import process
@@ -18,7 +18,8 @@ class Claims:
         self._steps, self._worker, self._rank, self._count, self._rungs = steps, worker, rank, count, rungs
         self._process = process.identify()
 
-    def each(self, *, is_first_launch: bool, is_restart: bool) -> Iterator[Step]:
+    def each(self, *, is_first_launch: bool, is_restart: bool, before_search: Callable[[], None]) -> Iterator[Step]:
+        """`before_search` is called whenever the next chunk may take more than one try to find."""
         latest, free = self._steps.listing()
         if is_restart:  # the scheduler has run this worker before, and may be running it still
             for step in side_by_side(lambda chunk: self._steps.read(chunk, latest[chunk]), latest):
@@ -26,18 +27,23 @@ class Claims:
                     fenced = self._steps.fenced(step, is_dead=process.is_gone(step.process), cause="restarted")
                     if claimed := self._take(fenced):
                         yield claimed
+                    before_search()
         own = [c for c in free if c % self._count == self._rank] if is_first_launch else free[self._rank :: self._count]
         for chunk in own:
             if claimed := self._claim(chunk, latest):
                 yield claimed
+            else:
+                before_search()
         lost = 0
         while lost < _MOST_LOST:
+            before_search()
             latest, free = self._steps.listing()
             # Roughly in order, since the dearest chunks come first, yet not where the others are looking.
             free.sort(key=lambda chunk: chunk + random.random() * 4 * self._count)
             tried = False
             for chunk in free:
                 if not self._may_take(step := self._latest(chunk, latest)):
+                    before_search()
                     continue
                 tried = True
                 if not (claimed := self._take(step)):

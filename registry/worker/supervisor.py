@@ -83,6 +83,7 @@ class _Supervisor:
         self._longest_call = 0.0
         self._flush_jitter = random.uniform(0.7, 0.95)
         self._interrupted: int | None = None
+        self._unsealed: Attempt | None = None
         stop.limit(self._resources.get("walltime"))
 
     def run(self) -> int:
@@ -110,21 +111,33 @@ class _Supervisor:
         launch, index, slot = self._place
         rank, count = index * self._processes + slot, self._launch.count * self._processes
         claims = Claims(Steps(self._store.files, self._submission), self._pulse.worker, rank, count, self._launch.rungs)
-        steps = claims.each(is_first_launch=launch == 0, is_restart=self._pulse.is_restart)
-        while not self._stop.cause and self._pulse.to_run and self._longest_call < self._stop.seconds_left:
+        steps = claims.each(is_first_launch=launch == 0, is_restart=self._pulse.is_restart, before_search=self._seal)
+        try:
+            while not self._stop.cause and self._pulse.to_run and self._longest_call < self._stop.seconds_left:
+                with self._pulse.storing():
+                    step = next(steps, None)
+                if step is None:
+                    return "finished"
+                if step.number or self._options.run_once:  # its first call may be one that kills whole workers
+                    self._seal()
+                self._attempt = Attempt(self._store.files, self._submission, step)
+                try:
+                    self._run_chunk()
+                except _Fenced:
+                    self._child.kill()
+                except _Leave as leave:
+                    self._give_back(str(leave))
+                    return str(leave)
+            return self._stop.cause or "finished"
+        finally:
+            self._seal()
+
+    def _seal(self) -> None:
+        """A short chunk is sealed once the child has begun the next, so that it need not wait for the disk."""
+        attempt, self._unsealed = self._unsealed, None
+        if attempt:
             with self._pulse.storing():
-                step = next(steps, None)
-            if step is None:
-                return "finished"
-            self._attempt = Attempt(self._store.files, self._submission, step)
-            try:
-                self._run_chunk()
-            except _Fenced:
-                self._child.kill()
-            except _Leave as leave:
-                self._give_back(str(leave))
-                return str(leave)
-        return self._stop.cause or "finished"
+                attempt.seal(self._pulse.beat)
 
     def _run_chunk(self) -> None:
         attempt, pulse = self._attempt, self._pulse
@@ -140,8 +153,10 @@ class _Supervisor:
                 attempt.flush()
                 self._store.log.commit(self._too_many_failures)
                 self._look(now=True)
-        with pulse.storing():
-            attempt.seal(pulse.beat, {})
+        self._seal()
+        self._unsealed = attempt
+        if attempt.has_flushed:
+            self._seal()
 
     def _too_many_failures(self, state: State) -> dict[str, Any] | None:
         submission = state.submissions.get(self._submission.id)
@@ -157,6 +172,7 @@ class _Supervisor:
         carried = table.select([name for name in table.column_names if name not in heavy and not _is_hidden(name)])
         job_ids = ids.to_sequence()
         if child.setup is None or child.setup.version is not attempt.share.version:
+            self._seal()
             child.retire()
             child.start(self._setup())
             if not isinstance(event := self._next_event(None), Signal):
@@ -165,6 +181,7 @@ class _Supervisor:
             self._pulse.note(ready=self._pulse.facts.ready or time.time())
         if not ids - self._pulse.to_run:
             child.assign(self._task(ids, table))
+        self._seal()
         taken = 0
         while child.is_busy:
             event = self._next_event(job_ids)

@@ -61,7 +61,7 @@ def simulate(folder, workers, minutes=3):
             pulse = Pulse(store, submission, (0, index, 0), 0)
             pulse.beat()
             claims = Claims(Steps(store.files, submission), pulse.worker, index, workers, {})
-            step = next(claims.each(is_first_launch=True, is_restart=False))
+            step = next(claims.each(is_first_launch=True, is_restart=False, before_search=lambda: None))
             team.append((pulse, Attempt(store.files, submission, step)))
         at_start = counts.total()
         for second in range(1, 60 * minutes + 1):
@@ -76,7 +76,7 @@ def simulate(folder, workers, minutes=3):
         steady = counts.total() - at_start
         for pulse, attempt in team:
             finish_one(attempt)
-            attempt.seal(lambda: None, {})
+            attempt.seal(lambda: None)
             pulse.beat(now=True)
         at_end = counts.total() - at_start - steady
     assert reg.status().done == workers * (minutes + 1)
