@@ -9,6 +9,7 @@ import pyarrow as pa
 from registry.values import arrays
 
 HUGE = pa.decimal128(38, 0)  # how DuckDB hands over a sum of integers
+_BUILDERS: dict[type, Any] = {bool: arrays.booleans, int: arrays.integers, float: arrays.floats, str: arrays.texts}
 
 
 def plain_column(column: Any) -> Any:
@@ -46,6 +47,5 @@ def is_number(kind: Any) -> bool:
 
 
 def column_of(values: list[Any], kind: type) -> Any:
-    build = {bool: arrays.booleans, int: arrays.integers, float: arrays.floats, str: arrays.texts}[kind]
     present = [position for position, value in enumerate(values) if value is not None]
-    return arrays.spread(build([values[position] for position in present]), present, len(values))
+    return arrays.spread(_BUILDERS[kind]([values[position] for position in present]), present, len(values))

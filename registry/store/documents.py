@@ -25,7 +25,7 @@ def to_json(body: Any) -> bytes:
 def _plain(value: Any) -> Any:
     if isinstance(value, IdSet):
         return value.to_json()
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {name: getattr(value, name) for name in value.__dataclass_fields__}
 
 
 def document(body: Any) -> bytes:

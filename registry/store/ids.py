@@ -16,11 +16,12 @@ _FULL = (1 << _SIZE) - 1  # full blocks share this one object, and are recognise
 class IdSet:
     """Immutable. Each block of 65,536 ids is a Python integer used as a bitmap."""
 
-    __slots__ = ("_blocks", "_length")
+    __slots__ = ("_blocks", "_length", "_span")
 
     def __init__(self, blocks: dict[int, int] | None = None) -> None:
         self._blocks = blocks or {}
         self._length: int | None = None
+        self._span: tuple[int, int] | None = None  # once it is known to be one: that spares looks at the bitmaps
 
     @classmethod
     def span(cls, start: int, stop: int) -> "IdSet":
@@ -32,7 +33,9 @@ class IdSet:
             blocks[last] = (1 << stop % _SIZE) - 1
         if start % _SIZE:
             blocks[first] = blocks[first] >> start % _SIZE << start % _SIZE
-        return cls(blocks)
+        ids = cls(blocks)
+        ids._length, ids._span = stop - start, (start, stop)
+        return ids
 
     @classmethod
     def of(cls, ids: Iterable[int]) -> "IdSet":
@@ -59,6 +62,8 @@ class IdSet:
         return IdSet.union((self, other)) if self and other else self or other
 
     def __and__(self, other: "IdSet") -> "IdSet":
+        if self._span and other._span:
+            return IdSet.span(max(self._span[0], other._span[0]), min(self._span[1], other._span[1]))
         few, many = sorted((self._blocks, other._blocks), key=len)
         blocks = {}
         for key, bits in few.items():
@@ -72,6 +77,8 @@ class IdSet:
         shared = self._blocks.keys() & other._blocks.keys()
         if not shared:
             return self
+        if self._span and other._span and other._span[0] <= self._span[0]:
+            return IdSet.span(max(self._span[0], other._span[1]), self._span[1])
         blocks = self._blocks.copy()
         for key in shared:
             if other._blocks[key] is not _FULL and (kept := blocks[key] ^ blocks[key] & other._blocks[key]):
@@ -109,16 +116,22 @@ class IdSet:
 
     @property
     def start(self) -> int:
+        if self._span:
+            return self._span[0]
         key = min(self._blocks)
         return (key << _SHIFT) + (self._blocks[key] & -self._blocks[key]).bit_length() - 1
 
     @property
     def stop(self) -> int:
+        if self._span:
+            return self._span[1]
         key = max(self._blocks)
         return (key << _SHIFT) + self._blocks[key].bit_length()
 
     def is_span(self) -> bool:
-        return bool(self) and self.stop - self.start == len(self)
+        if not self._span and self and self.stop - self.start == len(self):
+            self._span = self.start, self.stop
+        return bool(self._span)
 
     def at(self, ranks: Sequence[int]) -> list[int]:
         """The ids at these ascending positions, from 0."""

@@ -31,10 +31,14 @@ def floats(values: Sequence[float]) -> Any:
     return _packed("d", pa.float64(), values)
 
 
-def runs(values: Iterable[int], lengths: Iterable[int]) -> Any:
+def runs(values: Iterable[int], lengths: Sequence[int]) -> Any:
     """Each integer, repeated."""
-    data = b"".join([struct.pack("q", value) * length for value, length in zip(values, lengths, strict=True)])
-    return pa.Array.from_buffers(pa.int64(), len(data) // 8, [None, pa.py_buffer(data)])
+    data = pa.allocate_buffer(8 * sum(lengths))  # Arrow reuses its memory, where malloc would map it anew
+    rest = memoryview(data).cast("B")
+    for value, length in zip(values, lengths, strict=True):
+        rest[: 8 * length] = struct.pack("q", value) * length
+        rest = rest[8 * length :]
+    return pa.Array.from_buffers(pa.int64(), len(data) // 8, [None, data])
 
 
 def number(value: int) -> Any:
@@ -61,6 +65,14 @@ def _offsets(values: Sequence[Any]) -> Any:
 def binaries(values: Sequence[bytes], kind: Any = None) -> Any:
     buffers = [None, _offsets(values).buffers()[1], pa.py_buffer(b"".join(values))]
     return pa.Array.from_buffers(kind or pa.binary(), len(values), buffers)
+
+
+def cut(data: bytearray, width: int) -> Any:
+    """Binary values of one length."""
+    if len(data) > BATCH_BYTES and len(data) > width:
+        raise BatchTooBig
+    offsets = _packed("i", pa.int32(), range(0, len(data) + 1, width))
+    return pa.Array.from_buffers(pa.binary(), len(data) // width, [None, offsets.buffers()[1], pa.py_buffer(data)])
 
 
 def texts(values: Sequence[str]) -> Any:

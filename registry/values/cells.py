@@ -5,6 +5,7 @@ datetime with a zone), it gets that column too, and the pickle goes under the hi
 """
 
 import datetime as dt
+import pickle
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ LARGE = 256 << 20  # a larger value is an object of its own
 MICROSECOND = dt.timedelta(microseconds=1)
 _EPOCH = dt.datetime(1970, 1, 1)
 _DECIMAL_PLACES = 18
+_WIDEST_ROW = 64  # for work by the slot to beat work by the row
 
 _TAGS = {
     type(None): "none",
@@ -38,6 +40,7 @@ _TAGS = {
 ATOMS = frozenset(_TAGS)  # immutable, so a later call can't change them
 PLAIN_TAGS = (*_TAGS.values(), "bigint")  # these columns are their own identity
 _ALWAYS_FIT = {"none", "bool", "float", "date"}
+_PICKLED_NUMBERS = {int: (pickle.LONG1 + b"\x08", "<{}q"), float: (pickle.BINFLOAT, ">{}d")}
 _ARRAY_KINDS = {"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 
 
@@ -145,15 +148,27 @@ class CellWriter:
             tag = _TAGS[kinds.pop()]
             return {f"{kind.__name__}:{tag}": arrays.lists(values, _BUILDERS[tag](items))}
         width = len(values[0])
-        if kinds == {int, float} and set(map(len, values)) == {width}:
+        if kinds == {int, float} and width <= _WIDEST_ROW and set(map(len, values)) == {width}:
             # Rows of several numbers, the commonest way to return more than one value.
             slots = [items[slot::width] for slot in range(width)]
             if all(len(set(map(type, s))) == 1 and (type(s[0]) is float or max(map(abs, s)) <= 2**53) for s in slots):
-                import pickle
-
-                exact = arrays.binaries(list(map(pickle.dumps, values)))
-                return {f"{kind.__name__}:float": arrays.lists(values, arrays.floats(items)), EXACT: exact}
+                shown = arrays.lists(values, arrays.floats(items))
+                return {f"{kind.__name__}:float": shown, EXACT: _pickled_rows(slots, kind)}
         return None
+
+
+def _pickled_rows(slots: list[list[Any]], kind: type) -> Any:
+    """A pickle for each row of ints and floats. All have one layout, so they are filled in a slot at a time."""
+    count, forms = len(slots[0]), [_PICKLED_NUMBERS[type(slot[0])] for slot in slots]
+    row = pickle.MARK + b"".join(opcode + bytes(8) for opcode, _ in forms)
+    row += (pickle.TUPLE if kind is tuple else pickle.LIST) + pickle.STOP
+    data, offset = bytearray(row * count), len(pickle.MARK)
+    for slot, (opcode, layout) in zip(slots, forms, strict=True):
+        packed, offset = struct.pack(layout.format(count), *slot), offset + len(opcode)
+        for byte in range(8):
+            data[offset + byte :: len(row)] = packed[byte::8]
+        offset += 8
+    return arrays.cut(data, len(row))
 
 
 def _build(tag: str, payloads: Sequence[Any]) -> Any:

@@ -4,7 +4,6 @@ Programs take turns, so that a noisy machine slows all alike, and each time is t
 """
 
 import argparse
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -33,10 +32,12 @@ def compared(label, ours, other, target=None):
 class Benchmark:
     def __init__(self, scratch, runs, chart_path):
         self.scratch, self.runs, self.chart_path = scratch, runs, chart_path
+        self.latest = {}
 
     def fresh(self, name):
-        shutil.rmtree(self.scratch / name, ignore_errors=True)
-        return self.scratch / name
+        """Always a new folder: ext4 makes files slowly where many were just deleted."""
+        self.latest[name] = Path(tempfile.mkdtemp(dir=self.scratch))
+        return self.latest[name]
 
     def in_turn(self, *timers):
         return [median(times) for times in zip(*([timer() for timer in timers] for _ in range(self.runs)), strict=True)]
@@ -50,7 +51,7 @@ class Benchmark:
     def targets(self):
         table("work", OURS, POOL, "ratio", "target")
         self.against_pool("1,457,500 calls of 2x, in 292 chunks", "double", 1_457_500, 4, chunks=292)
-        files = sum(path.is_file() for path in (self.scratch / OURS / "store").rglob("*"))
+        files = sum(path.is_file() for path in (self.latest[OURS] / "store").rglob("*"))
         self.against_pool("10^7 calls", "double", 10**7, 1)
         self.against_pool("3 x 10^7 calls", "double", 3 * 10**7, 0.75)
         self.against_pool("20,000 calls of 1 ms", "slow", 20_000, 1.15)
@@ -74,7 +75,7 @@ class Benchmark:
             self.timer(OURS, "double", 10**7),
             self.timer(POOL, "double", 10**7),
             lambda: measure(program(OURS, "double", 10**8), big).seconds,
-            lambda: measure(program(OURS, "double", 10_100_000), self.scratch / OURS).seconds,
+            lambda: measure(program(OURS, "double", 10_100_000), self.latest[OURS]).seconds,
             lambda: measure(STATUS.format(jobs=10**8), big).seconds,
             lambda: measure(STATUS.format(jobs=1000), small).seconds,
         )
@@ -129,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(usual)} (the default), and slurm, which needs a Slurm")
     parser.add_argument("--runs", type=int, default=3, help="of each program (default: 3)")
-    parser.add_argument("--folder", help="where to work (default: the temporary folder); needs 4 GB")
+    parser.add_argument("--folder", help="where to work (default: the temporary folder); needs 6 GB")
     parser.add_argument("--chart", type=Path, help="write the chart of the peers to this SVG file")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*usual, "slurm"}:

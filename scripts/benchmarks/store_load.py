@@ -7,6 +7,7 @@ claims, heartbeats, flushes and seals runs against a real folder, on a simulated
 import os
 import sys
 import time
+import warnings
 from collections import Counter
 from unittest import mock
 
@@ -44,7 +45,8 @@ def counted(name):
 def simulate(folder, workers, minutes=3):
     """Operations of each worker at its start and end, and of all workers in a second of steady work."""
     reg = Registry(folder)
-    reg.map(abs, range(workers * (minutes + 1))).submit(chunks=workers, backend=Nowhere())
+    with warnings.catch_warnings(action="ignore"):  # that other nodes can't see a temporary folder
+        reg.map(abs, range(workers * (minutes + 1))).submit(chunks=workers, backend=Nowhere())
     store = reg._store
     (submission,) = store.log.read().submissions.values()
     clock = [0.0]

@@ -227,6 +227,24 @@ def test_table(reg):
         table["smal"]
 
 
+@pytest.mark.parametrize("groups", [0, 3, 1001])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        "sum(result) AS a, avg(result) AS a, min(job_map) AS m, bool_or(i > 1) AS b",
+        "nullif(sum(i), 1) AS a, nullif(avg(i), 2) AS b, nullif(min(i::TEXT), '0') AS c, max(NULL::BOOL) AS d",
+        "sum(result) * 9223372036854775807 AS huge, 'nan'::DOUBLE AS gap",
+    ],
+)
+def test_a_summary_is_the_table_that_its_full_query_gives(reg, groups, columns):
+    jobs = returning(reg, range(1001)).where("i < ?", [groups])
+    short, full = jobs.reduce(columns, by="i"), jobs.reduce(f"SELECT i, {columns} FROM results GROUP BY i ORDER BY i")
+    assert len(short) == groups
+    assert (repr(short), repr(short.to_pylist())) == (repr(full), repr(full.to_pylist()))
+    assert short.to_arrow().schema == full.to_arrow().schema
+    pd.testing.assert_frame_equal(short.to_pandas(), full.to_pandas())
+
+
 def test_duckdb_is_a_modest_guest(reg):
     def setting(name):
         return reg.reduce(f"SELECT current_setting('{name}')").item()

@@ -21,3 +21,12 @@ def test_it_behaves_as_a_set_of_integers(left, right, start, stop):
     assert a.at(range(0, len(left), 1001)) == ordered[::1001]
     assert a.to_arrow().to_pylist() == ordered
     assert IdSet.from_arrow(a.to_arrow()[::-1]) == IdSet.from_json(json.loads(json.dumps(a.to_json()))) == a
+
+
+@settings(max_examples=60)
+@given(near_edges, near_edges, near_edges, near_edges)
+def test_spans_give_what_the_same_ids_give_one_by_one(a, b, c, d):
+    left, right = IdSet.span(a, b), IdSet.span(c, d)
+    in_left, in_right = set(range(a, b)), set(range(c, d))
+    for ids, expected in ((left & right, in_left & in_right), (left - right, in_left - in_right)):
+        assert (ids, len(ids), list(ids)) == (IdSet.of(expected), len(expected), sorted(expected))

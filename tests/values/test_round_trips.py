@@ -104,6 +104,18 @@ def test_many_of_one_awkward_value_in_a_batch(reg):
     assert list(map(describe, values)) == [describe(value) for value in AWKWARD for _ in range(20)]
 
 
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_rows_of_ints_and_floats_keep_each_type(reg, kind):
+    floats = [-0.0, math.nan, math.inf, 5e-324, 3.0]
+
+    def row(i):
+        return kind((i - 500, floats[i % 5], (-1) ** i * 2**53, i / 7))
+
+    jobs = reg.map(row, range(5000)).submit(chunks=2)
+    assert list(map(describe, jobs.results())) == [describe(row(i)) for i in range(5000)]
+    assert jobs.reduce("sum(result[1])").item() == sum(range(-500, 4500))
+
+
 atoms = st.one_of(
     st.none(),
     st.booleans(),
