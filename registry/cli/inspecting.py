@@ -110,7 +110,7 @@ def _job_logs(jobs: "Selection", job_id: int | None) -> Iterator[Log]:
 
 
 def _worker_logs(jobs: "Selection", wanted: str) -> Iterator[Log]:
-    from registry.dispatch.closing import histories
+    from registry.dispatch.history import histories
 
     found = histories(jobs._store)
     known = {_node_name(name) for history in found for name in (*history["workers"], *history["logs"])}

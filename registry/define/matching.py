@@ -14,6 +14,7 @@ from registry.store.files import Files, random_name
 from registry.store.ids import IdSet
 from registry.store.model import Axis, Map, Part
 from registry.values import arrays
+from registry.values.names import parse_column
 
 _NAN_BITS = 0x7FF8 << 48
 
@@ -151,8 +152,6 @@ def _common_start(rows: Rows, known: Rows) -> int:
 def _spooled(session: Any, rows: Rows) -> tuple[str, list[str]]:
     def tables() -> Iterable[Any]:
         return (arrays.table_of({"job_id": table["job_id"]} | _keys(table)) for table in rows.tables())
-
-    from registry.values.names import parse_column
 
     kinds = {
         name: _key_type(parsed.tag if (parsed := parse_column(name)) else "int") for name in sorted(rows.key_columns())

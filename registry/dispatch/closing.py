@@ -6,10 +6,9 @@ from typing import Any
 
 from registry.base import process
 from registry.dispatch import launching
-from registry.store import layout
+from registry.dispatch.history import write_history
 from registry.store.beats import read_beat
-from registry.store.documents import document
-from registry.store.files import FileRef, Files, read_end, side_by_side
+from registry.store.files import FileRef
 from registry.store.ids import IdSet
 from registry.store.model import Note, jobs_of, noted
 from registry.store.snapshot import SPENT, Run
@@ -60,7 +59,7 @@ def close(store: Store, submission_id: str, reason: str = "", *, has_workers: bo
                 return None
             spent = (spent & run.unrecorded) | run.spent
         if history is None:
-            history, idle = _write_history(store.files, run)
+            history, idle = write_history(store.files, run)
         unfinished = run.unrecorded - noted(state.cancelled)
         lost = [Note(unfinished & spent, SPENT), Note(unfinished - spent, reason)]
         fields = {
@@ -86,60 +85,3 @@ def _await_last_flushes(store: Store, submission_id: str) -> None:
         if not any(step.jobs & run.unrecorded and not process.is_gone(step.process) for step in run.held):
             return
         time.sleep(0.05)
-
-
-def read_history(files: Files, run: Run) -> dict[str, Any]:
-    """Who did what and when, for the report, with the end of each worker's own log."""
-    submission = run.submission
-    names = [name for name in files.list(layout.beats(submission.id)) if not name.endswith(".tmp")]
-    beats = side_by_side(lambda name: read_beat(files, submission.id, name), names)
-    logs = [name for name in files.list(layout.logs(submission.id)) if name.endswith(".log")]
-    texts = side_by_side(lambda name: read_end(files, f"{layout.logs(submission.id)}/{name}"), logs)
-    steps = Steps(files, submission)
-    attempts = [
-        {"chunk": step.chunk, "map": steps.share_of(step.chunk)[0].map, **attempt}
-        for step in run.steps.values()
-        for attempt in (
-            *step.attempts,
-            *(
-                [{"worker": step.worker, "start": step.time, "end": time.time(), "why": "held"}]
-                if step.state == HELD
-                else []
-            ),
-        )
-    ]
-    return {
-        "submission": submission.id,
-        "backend": submission.backend["class"],
-        "time": submission.launches[0].time,
-        "workers": {name: vars(beat) for name, beat in zip(names, beats, strict=True) if beat},
-        "logs": {name.removesuffix(".log"): text for name, text in zip(logs, texts, strict=True) if text},
-        "attempts": attempts,
-    }
-
-
-def histories(store: Store) -> list[dict[str, Any]]:
-    """Of all submissions, closed and open, oldest first."""
-    from registry.store.documents import read_document
-
-    def read(ref: FileRef) -> Any:
-        with store.files.needed(ref["path"]):
-            return read_document(store.files, ref["path"])
-
-    snapshot = store.snapshot()
-    closed = [history for file in side_by_side(read, snapshot.state.histories) for history in file]
-    return sorted(
-        [*closed, *(read_history(store.files, run) for run in snapshot.runs.values())], key=lambda h: h["time"]
-    )
-
-
-def _write_history(files: Files, run: Run) -> tuple[FileRef, list[str]]:
-    """Also the ids of the workers that never began, and may still be queued."""
-    history = read_history(files, run)
-    with files.writer(layout.new_run_file(run.submission.id, "history", "json")) as file:
-        file.write(document([history]))
-    begun = {name.rpartition(".")[0] for name in history["workers"]}
-    launches = enumerate(run.submission.launches)
-    return file.ref, [
-        each for n, launch in launches for i, each in enumerate(launch.ids or ()) if f"{n}.{i}" not in begun
-    ]

@@ -237,16 +237,13 @@ def remarks(health: Health) -> list[str]:
     first = health.launches[0]
     if first.ids is not None and len(first.ids) < first.count:
         lines.append(f"Only {len(first.ids):,} of {show_count(first.count, 'worker')} started: {first.refusal}")
-    waiting: dict[WorkerState, int] = {}
+    waiting: dict[WorkerState, list[float]] = {}  # when each was launched
     for worker, state in health.active.items():
         if state and state.state in ("queued", "held"):
-            waiting[state] = waiting.get(state, 0) + 1
-            since = health.launches[worker[0]].time
-    for state, count in waiting.items():
-        age = show_seconds(max(1, time.time() - since))
-        lines.append(
-            f"{show_count(count, 'worker')} {state.state} for {age}{': ' if state.reason else ''}{state.reason}"
-        )
+            waiting.setdefault(state, []).append(health.launches[worker[0]].time)
+    for state, launched in waiting.items():
+        workers, age = show_count(len(launched), "worker"), show_seconds(max(1, time.time() - min(launched)))
+        lines.append(f"{workers} {state.state} for {age}{': ' if state.reason else ''}{state.reason}")
     return lines
 
 

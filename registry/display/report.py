@@ -2,7 +2,7 @@
 
 import time
 
-from registry.dispatch.closing import histories
+from registry.dispatch.history import histories
 from registry.dispatch.status import Status
 from registry.dispatch.watch import Sight
 from registry.display import report_calls, report_time, report_workers

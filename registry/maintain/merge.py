@@ -140,9 +140,8 @@ class _Merger:
         commit = {"kind": "map", "map": ours.number, "name": ours.name, "arguments": self._map.arguments}
         commit |= {"version": self._map.version, "versions": versions, "part": placement.write_part()}
         if split and placement.missing:
-            commit["groups"] = indexes = index_groups(files, snapshot, ours, placement.ids(), split, "error", IdSet())[
-                0
-            ]
+            indexes, _, _ = index_groups(files, snapshot, ours, placement.ids(), split, "error", IdSet())
+            commit["groups"] = indexes
             for ref in (ref for index in indexes for ref in index.files):
                 files.receive(ref["path"], self._other.files.checked_blocks(ref), atomic=True)
         self._bring_objects(commit)

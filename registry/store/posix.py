@@ -2,8 +2,10 @@
 
 import errno
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, TypeVar
 
 from registry.base.errors import StorageError
@@ -35,9 +37,6 @@ class PosixFiles(Files):
         return self.retrying("read", path, lambda: os.stat(self.where(path)).st_size)
 
     def walk(self, folder: str = "") -> Iterator[Entry]:
-        import stat
-        from functools import partial
-
         for name in self.list(folder):
             path = f"{folder}/{name}" if folder else name
             if name.startswith((".nfs", ".fuse_hidden")):  # deleted, but still open somewhere

@@ -1,0 +1,67 @@
+"""Which worker did what and when. It is kept when a submission closes, for the report and the workers' logs."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from registry.store import layout
+from registry.store.beats import read_beat
+from registry.store.documents import document, read_document
+from registry.store.files import FileRef, Files, read_end, side_by_side
+from registry.store.snapshot import Run
+from registry.store.steps import HELD, Step, Steps
+from registry.store.store import Store
+
+
+def histories(store: Store) -> list[dict[str, Any]]:
+    """Of all submissions, closed and open, oldest first."""
+
+    def read(ref: FileRef) -> Any:
+        with store.files.needed(ref["path"]):
+            return read_document(store.files, ref["path"])
+
+    snapshot = store.snapshot()
+    closed = [history for file in side_by_side(read, snapshot.state.histories) for history in file]
+    return sorted(
+        [*closed, *(_history_of(store.files, run) for run in snapshot.runs.values())], key=lambda h: h["time"]
+    )
+
+
+def write_history(files: Files, run: Run) -> tuple[FileRef, list[str]]:
+    """Also the ids of the workers that never began, and may still be queued."""
+    history = _history_of(files, run)
+    with files.writer(layout.new_run_file(run.submission.id, "history", "json")) as file:
+        file.write(document([history]))
+    begun = {name.rpartition(".")[0] for name in history["workers"]}
+    launches = enumerate(run.submission.launches)
+    return file.ref, [
+        each for n, launch in launches for i, each in enumerate(launch.ids or ()) if f"{n}.{i}" not in begun
+    ]
+
+
+def _history_of(files: Files, run: Run) -> dict[str, Any]:
+    submission = run.submission
+    names = [name for name in files.list(layout.beats(submission.id)) if not name.endswith(".tmp")]
+    beats = side_by_side(lambda name: read_beat(files, submission.id, name), names)
+    logs = [name for name in files.list(layout.logs(submission.id)) if name.endswith(".log")]
+    texts = side_by_side(lambda name: read_end(files, f"{layout.logs(submission.id)}/{name}"), logs)
+    steps = Steps(files, submission)
+    attempts = [
+        {"chunk": step.chunk, "map": steps.share_of(step.chunk)[0].map, **attempt}
+        for step in run.steps.values()
+        for attempt in _attempts(step)
+    ]
+    return {
+        "submission": submission.id,
+        "backend": submission.backend["class"],
+        "time": submission.launches[0].time,
+        "workers": {name: vars(beat) for name, beat in zip(names, beats, strict=True) if beat},
+        "logs": {name.removesuffix(".log"): text for name, text in zip(logs, texts, strict=True) if text},
+        "attempts": attempts,
+    }
+
+
+def _attempts(step: Step) -> Iterator[dict[str, Any]]:
+    yield from step.attempts
+    if step.state == HELD:
+        yield {"worker": step.worker, "start": step.time, "end": time.time(), "why": "held"}
