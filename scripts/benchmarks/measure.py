@@ -25,6 +25,7 @@ def measure(source, folder, *, memory=False):
     environment = {**os.environ, "BENCHMARK_FOLDER": str(folder)}
     peaks, over = {True: 0, False: 0}, threading.Event()
     sampler = threading.Thread(target=_sample, args=(str(folder), peaks, over))
+    os.sync()  # or this program's fsyncs would wait for what an earlier one wrote
     if memory:
         sampler.start()
     start = time.perf_counter()
