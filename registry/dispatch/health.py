@@ -14,7 +14,7 @@ from registry.store.beats import Beat, read_beat
 from registry.store.files import read_end, side_by_side
 from registry.store.model import Launch
 from registry.store.snapshot import Run
-from registry.store.steps import Step
+from registry.store.steps import OPEN, Step
 from registry.store.store import Store
 
 Worker = tuple[int, int]  # launch and index
@@ -44,6 +44,10 @@ class Health:
     is_answered: bool = False
     is_awaiting_scheduler: bool = False  # it is down, so a launch would only be refused
 
+    @property
+    def waiting(self) -> dict[Worker, WorkerState]:
+        return {worker: state for worker, state in self.active.items() if state and _is_waiting(state)}
+
     def id_of(self, worker: Worker) -> str | None:
         ids = self.launches[worker[0]].ids
         return ids[worker[1]] if ids else None
@@ -69,10 +73,13 @@ class Monitor:
         self._lost_after = submission.options.lost_after
         self._is_copy = submission.root != self._store.files.url
         if not self._is_copy:
-            self._poller.poll(submission, eager=eager)
+            self._poller.poll(run, eager=eager)
         health = Health(submission.launches, outage=self._poller.outage)
         health.is_awaiting_scheduler = time.time() - self._poller.outage_since < _LONGEST_OUTAGE
         said = self._said(health)
+        for worker in self._seen_since_poll(run):
+            if _is_waiting(said.get(worker)):
+                said[worker] = WorkerState("running")
         ends = side_by_side(
             lambda worker: self._judge(worker, said[worker]), [w for w in said if self._is_in_doubt(w, said[w])]
         )
@@ -107,6 +114,12 @@ class Monitor:
                     state = None if self._is_starting(number, launch) else _MISSING
                 said[number, index] = state
         return said
+
+    def _seen_since_poll(self, run: Run) -> set[Worker]:
+        """An answer may be a minute old, and a worker that it calls queued may have taken a chunk since."""
+        before = self._poller.steps
+        moved = (step for chunk, step in run.steps.items() if chunk not in before or before[chunk].number < step.number)
+        return {worker_of(step.worker) for step in moved if step.worker and step.state != OPEN}
 
     def _is_starting(self, number: int, launch: Launch) -> bool:
         if process.is_here(launch.driver) and launch.driver["pid"] == os.getpid():
@@ -238,9 +251,8 @@ def remarks(health: Health) -> list[str]:
     if first.ids is not None and len(first.ids) < first.count:
         lines.append(f"Only {len(first.ids):,} of {show_count(first.count, 'worker')} started: {first.refusal}")
     waiting: dict[WorkerState, list[float]] = {}  # when each was launched
-    for worker, state in health.active.items():
-        if state and state.state in ("queued", "held"):
-            waiting.setdefault(state, []).append(health.launches[worker[0]].time)
+    for worker, state in health.waiting.items():
+        waiting.setdefault(state, []).append(health.launches[worker[0]].time)
     for state, launched in waiting.items():
         workers, age = show_count(len(launched), "worker"), show_seconds(max(1, time.time() - min(launched)))
         lines.append(f"{workers} {state.state} for {age}{': ' if state.reason else ''}{state.reason}")
@@ -249,6 +261,10 @@ def remarks(health: Health) -> list[str]:
 
 def _is_gone(state: WorkerState | None) -> bool:
     return state is not None and state.state == "gone"
+
+
+def _is_waiting(state: WorkerState | None) -> bool:
+    return state is not None and state.state in ("queued", "held")
 
 
 def _cause(said: str) -> str:

@@ -13,7 +13,7 @@ from registry.base.errors import StorageError, UncertainStart
 from registry.base.resources import LADDERS
 from registry.dispatch import launching
 from registry.dispatch.closing import close
-from registry.dispatch.health import Health, Monitor, remarks, worker_of
+from registry.dispatch.health import Health, Monitor, Worker, remarks, worker_of
 from registry.store.files import NO_SPACE
 from registry.store.ids import IdSet
 from registry.store.model import Launch, Note
@@ -152,11 +152,8 @@ class Watch:
 
     def _dismiss(self, run: Run, health: Health) -> None:
         """Cancel queued workers that have nothing left to do, and silent ones that the scheduler still runs."""
-        idle = (
-            []
-            if run.open_chunks
-            else [w for w, state in health.active.items() if state and state.state in ("queued", "held")]
-        )
+        # A scheduler may be slow to say that a worker has started.
+        idle = [] if run.open_chunks else list(health.waiting.keys() - _busy(run))
         silent = [end.worker for end in health.ended if not end.is_dead]
         ids = {
             (run.submission.id, each) for worker in idle + silent if (each := health.id_of(worker))
@@ -200,7 +197,7 @@ def _replacement(run: Run, health: Health, state: State) -> Launch | None:
         ]
         if rung := min(len(resources.get(ladder, [0])) - 1, max([last.rungs.get(ladder, 0), *asked, *outgrown])):
             rungs[ladder] = rung
-    busy = {worker_of(step.worker) for step in run.held}
+    busy = _busy(run)
     coming = [w for w in health.active if w not in busy and submission.launches[w[0]].rungs == rungs]
     wanted = -(-min(run.open_chunks, left) // resources.get("processes", 1)) - len(coming)
     count = min(len(first.ids or range(first.count)) - len(health.active), wanted)
@@ -212,6 +209,10 @@ def _replacement(run: Run, health: Health, state: State) -> Launch | None:
     has_progress = left < last.left or advances > last.advances or rungs != last.rungs
     barren = 0 if has_progress else last.barren + (not is_excused)
     return Launch(count, time.time(), process.identify(), left, barren, advances, rungs)
+
+
+def _busy(run: Run) -> set[Worker]:
+    return {worker_of(step.worker) for step in run.held}
 
 
 def _is_hopeless(run: Run, health: Health, launch: Launch) -> bool:

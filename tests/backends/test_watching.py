@@ -95,6 +95,23 @@ def test_max_workers_holds_across_arrays_and_idle_queued_workers_are_cancelled(s
     assert study.repeats() == set()
 
 
+def test_workers_that_start_between_two_polls_are_not_cancelled_as_idle(scheduler, study):
+    study.configure("slurm", lost_after=90)
+    scheduler.set(slots=0)
+    study.submit(2, held=True)
+    with pytest.raises(TimeoutError, match="2 workers queued"):
+        study.reg.wait(timeout=3, progress=False)
+    scheduler.set(slots=2)
+    study.wait_at_gate(2)
+    with pytest.raises(TimeoutError) as waited:
+        study.reg.wait(timeout=0, progress=False)
+    assert scheduler.calls("scancel") == []
+    assert "queued" not in str(waited.value)
+    study.open_gate()
+    assert study.is_exact()
+    assert (len(scheduler.scripts()), study.repeats()) == (1, set())
+
+
 def test_the_workers_that_a_queue_limit_lets_in_take_all_chunks(scheduler, study):
     scheduler.set(max_queued=3, slots=0)
     study.submit(12)
