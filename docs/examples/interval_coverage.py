@@ -32,7 +32,7 @@ replications = int(sys.argv[2]) if len(sys.argv) > 2 else 125_000
 jobs = reg.map(simulate, grid(n=[10, 20, 40], p=[0.05, 0.1, 0.2, 0.5], rep=range(replications)), seed=1)
 print(f"{len(jobs):,} calls, of which {jobs.status().done:,} are done already")
 jobs.submit(chunks=300)
-table = jobs.reduce("avg(wald::INT) AS wald, avg(wilson::INT) AS wilson", by=["n", "p"])
+table = jobs.reduce("avg(wald) AS wald, avg(wilson) AS wilson", by=["n", "p"])
 
 print("\n  n     p      Wald    exact    Wilson    exact")
 for row in table.to_pylist():

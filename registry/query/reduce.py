@@ -7,7 +7,7 @@ from typing import Any
 
 import duckdb
 
-from registry.base.errors import QueryError
+from registry.base.errors import QueryError, RegistryError
 from registry.query.session import Session, identifier, text
 from registry.query.table import Table
 from registry.query.views import Views
@@ -59,6 +59,8 @@ class Query:
                 self._is_summary = not self._in_job_order
             if self._in_job_order:
                 views.order_results()
+                if re.search(r"\bover\b", self.sql, re.IGNORECASE):  # a window function leaves rows in its own order
+                    self.sql += " ORDER BY job_id"
 
     def answer(self) -> Table:
         if not self._is_summary:
@@ -77,9 +79,10 @@ class Query:
         return Table(held.to_arrow_table().rename_columns(names))
 
     def _keeps_rows(self) -> bool:
+        described = f"DESCRIBE {self.sql} ORDER BY job_id"
         try:
-            self._session.connection.execute(f"DESCRIBE {self.sql} ORDER BY job_id", self.params)
-        except duckdb.Error:
+            self._session.run(lambda: self._session.connection.execute(described, self.params))
+        except RegistryError:
             return False
         return True
 

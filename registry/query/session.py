@@ -21,6 +21,7 @@ from registry.store.ids import IdSet
 T = TypeVar("T")
 
 _FETCH_BUDGET = 128 << 20
+_OF_BOOLEANS = re.compile(r"argument types '(\w+)\(BOOLEAN\)'")
 _DAMAGE = re.compile(r"parquet|thrift|snappy|TProtocolException|magic bytes", re.IGNORECASE)
 
 
@@ -52,6 +53,7 @@ class Session:
         self.connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
         self.columns: list[str] = []  # of the views, for suggestions
         self.refusals: dict[str, str] = {}  # why a column can't be used; "" stands for any unknown one
+        self._averages: set[str] = set()
         self._fetched: dict[str, str] = {}
         self._budget = _FETCH_BUDGET
         if files.folder:
@@ -157,6 +159,8 @@ class Session:
             try:
                 return action()
             except duckdb.Error as error:
+                if self._allow_average(error):
+                    continue
                 is_stale = "Stale" in str(error) or (self.files.folder and "No files found" in str(error))
                 if not is_stale or (wait := next(waits, 1)) >= 1:
                     raise self._explain(error, query) from None
@@ -165,6 +169,16 @@ class Session:
                 if "interrupted" in str(error).lower():
                     raise KeyboardInterrupt from None
                 raise
+
+    def _allow_average(self, error: Exception) -> bool:
+        """DuckDB sums booleans, but won't average them. Our macro takes no FILTER, so it comes only when needed."""
+        refused = _OF_BOOLEANS.search(str(error))
+        if not refused or (name := refused[1].lower()) not in {"avg", "mean"} - self._averages:
+            return False
+        self._averages.add(name)
+        real = f"system.main.{name}"
+        self.connection.execute(f"CREATE TEMP MACRO {name}(x BOOLEAN) AS {real}(x::INTEGER), (x) AS {real}(x)")
+        return True
 
     def _explain(self, error: Exception, query: str) -> RegistryError:
         message = str(error).replace(self._root, self.files.url + "/")
@@ -178,6 +192,8 @@ class Session:
         for name, reason in self.refusals.items():
             if name and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", query, re.IGNORECASE):
                 return QueryError(f"{reason}\n(DuckDB said: {message.splitlines()[0]})")
+        if _OF_BOOLEANS.search(message) or (self._averages and "is a Macro Function" in message):
+            return QueryError(f"Cast the boolean to a number, as in avg(covered::INT). {message.splitlines()[0]}")
         if unknown := re.search(r'Referenced column "?(.+?)"? (was )?not found', message):
             hint = self.refusals.get("") or suggest(unknown[1], self.columns)
             return QueryError(f"There is no column {unknown[1]!r}. {hint}")

@@ -39,6 +39,19 @@ def test_the_three_forms(reg):
     assert reg.reduce("(SELECT 5) + count(*)").item() == 11
 
 
+def test_the_average_of_booleans_is_the_share_that_is_true(reg):
+    reg.map(lambda n, rep: {"covered": rep < n}, grid(n=[1, 3], rep=range(4)), name="f").submit(chunks=3)
+    assert reg.reduce("avg(covered), count(*)", by="n")["avg(covered)"] == [0.25, 0.75]
+    assert list(reg.reduce("AVG(covered), mean(rep = 0), avg(rep / 2)").to_pylist()[0].values()) == [0.5, 0.25, 0.75]
+    assert reg.reduce("avg(covered) OVER (PARTITION BY rep) AS share")["share"] == [1, 0.5, 0.5, 0] * 2
+    assert reg.reduce("avg(rep) FILTER (covered)").item() == 0.75
+    reg.export("share.csv", "SELECT avg(covered) AS share FROM results")
+    assert pd.read_csv("share.csv")["share"].tolist() == [0.5]
+    for query in ("stddev(covered)", "avg(covered) FILTER (n = 1)"):
+        with pytest.raises(RegistryError, match="covered::INT"):
+            reg.reduce(query)
+
+
 def test_the_jobs_table(reg):
     jobs = reg.map(lambda x: 1 / x, [1, 0, 2], name="f")
     jobs.where("x < 2").submit(chunks=1, retries=2).wait()
