@@ -69,6 +69,8 @@ class Signature:
             problems.append(f"missing: {_listed(missing)}")
         if problems:
             hint = f" {suggest(unknown[0], self.keywords)}" if unknown and self.keywords else ""
+            if missing and positional == 1 and not hint:
+                hint = " Give an iterable for each argument or, for a dict for each call, rows(dicts)."
             shown = ", ".join(parameter.name for parameter in self._parameters)
             raise TypeError(f"{self._name}({shown}) can't take these arguments: {'; '.join(problems)}.{hint}")
 

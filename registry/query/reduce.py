@@ -17,6 +17,7 @@ from registry.values.identity import python_scalar
 _FULL = re.compile(r"(?:\s|\(|--[^\n]*\n|/\*.*?\*/)*(select|with|from)\b", re.IGNORECASE | re.DOTALL)
 _FACTS = re.compile(r"job_(?!id\b|map\b|state\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE)
 _PYTHON_TYPES = {"BOOLEAN": bool, "BIGINT": int, "HUGEINT": int, "DOUBLE": float, "VARCHAR": str}
+_FORMS = "Give only expressions, such as avg(result), or else a full query that starts with SELECT, WITH or FROM."
 _SMALL = 1000  # rows
 
 
@@ -33,6 +34,8 @@ class Query:
         self._in_job_order: bool | None = query is None
         self._is_summary = bool(keys)
         readings = []
+        if query is not None and not _FULL.match(query):
+            query = query.rstrip("; \t\r\n")
         if query is not None and _FULL.match(query) and not keys:
             readings.append(query)
         if keys and (query is None or (_FULL.match(query) and not query.lstrip().startswith("("))):
@@ -44,7 +47,7 @@ class Query:
             readings.append(f"SELECT {grouped},\n{query}\nFROM results GROUP BY {grouped} ORDER BY {grouped}")
         elif not readings or (query or "").lstrip().startswith("("):  # "(SELECT 1) + sum(x)" is an expression
             readings.append(f"SELECT\n{'*' if query is None else query}\nFROM results")
-        self.sql = one_statement(session, readings)
+        self.sql = one_statement(session, readings, "" if _FULL.match(query or "") else _FORMS)
         if query is not None and not keys and self.sql is not query:
             self._in_job_order = None  # if it turns out to have a row for each job
         self.tables = _tables(session, self.sql)
@@ -95,7 +98,7 @@ def checked_params(params: Any) -> Any:
     return params and [python_scalar(value) for value in params]
 
 
-def one_statement(session: Session, readings: list[str]) -> str:
+def one_statement(session: Session, readings: list[str], advice: str = "") -> str:
     for sql in readings:
         try:
             statements = session.connection.extract_statements(sql)
@@ -107,7 +110,7 @@ def one_statement(session: Session, readings: list[str]) -> str:
             if is_one and statements[-1].type == duckdb.StatementType.SELECT:
                 return sql
             problem = f"Give one query that only reads, not {sql!r}"
-    raise QueryError(problem)
+    raise QueryError(f"{problem}\n{advice}".rstrip())
 
 
 def _tables(session: Session, sql: str) -> set[str]:

@@ -196,6 +196,8 @@ class Session:
             return QueryError(f"Cast the boolean to a number, as in avg(covered::INT). {message.splitlines()[0]}")
         if unknown := re.search(r'Referenced column "?(.+?)"? (was )?not found', message):
             hint = self.refusals.get("") or suggest(unknown[1], self.columns)
+            if unknown[1].startswith("job_") and "job_state" not in self.columns:
+                hint += " How a job ran is in the table `jobs`, as in SELECT avg(job_seconds) FROM jobs."
             return QueryError(f"There is no column {unknown[1]!r}. {hint}")
         return QueryError(f"The query failed. {message}")
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from itertools import chain
+from pathlib import PurePath
 from typing import Any
 
 import pyarrow as pa
@@ -98,6 +99,9 @@ class CellWriter:
         if type(value) is Cell:
             return value
         tag, shown, is_exact = _classify(value)
+        # Functions and enums get no such text: edited, they are other jobs, which one name would lump together.
+        if self._arguments and isinstance(value, PurePath) and is_text(str(value)):
+            tag, shown, is_exact = "str", str(value), False
         cell = Cell({tag: shown}) if tag else self.pickled(value, "pickle", "large")
         if tag and not is_exact:
             cell.update(self.pickled(value))

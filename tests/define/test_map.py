@@ -125,7 +125,7 @@ def test_empty_input_is_no_error(reg):
         (lambda reg: reg.map(pair, [1], [1, 2]), ValueError, "differ in length"),
         (lambda reg: reg.map(pair, iter(range(99)), iter(range(100))), ValueError, "'a' ends after 99"),
         (lambda reg: reg.map(pair, {"a": [1], "bb": [2]}), TypeError, "unknown: 'bb'; missing: 'b'"),
-        (lambda reg: reg.map(pair, [1]), TypeError, "missing: 'b'"),
+        (lambda reg: reg.map(pair, [{"a": 1, "b": 2}]), TypeError, r"missing: 'b'.*rows\(dicts\)"),
         (lambda reg: reg.map(pair, [1], [2], const={"a": 1}), TypeError, "both"),
         (lambda reg: reg.map(lambda job_x: 0, [1]), ValueError, "job_x"),
         (lambda reg: reg.map(pair, rows([{"a": 1, "b": 2}, {"a": 1}])), ValueError, "Row 1"),

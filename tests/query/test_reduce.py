@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -37,6 +38,7 @@ def test_the_three_forms(reg):
     )
     assert reg.reduce("FROM results SELECT sum(result) * $k", params={"k": 2}).item() == 24
     assert reg.reduce("(SELECT 5) + count(*)").item() == 11
+    assert reg.reduce("count(*);").item() == 6
 
 
 def test_the_average_of_booleans_is_the_share_that_is_true(reg):
@@ -104,6 +106,8 @@ def test_partial_reads_live_buffers_and_a_subset_waits_for_itself_only(reg, tmp_
     ("query", "options", "message"),
     [
         ("sum(", {}, "can't be read"),
+        ("sum(result) WHERE x > 0", {}, "full query that starts with SELECT"),
+        ("avg(job_seconds)", {}, "table `jobs`"),
         ("sum(reslt)", {}, "Did you mean 'result'"),
         ("count(*)", {"by": "xx"}, "no column 'xx'"),
         ("SELECT 1; DROP VIEW results", {}, "one query"),
@@ -171,6 +175,16 @@ def test_values_that_one_column_would_change_are_refused(reg, values):
     with pytest.raises(RegistryError, match=r"'result'.*job [01].*job [01]"):
         returning(reg, values).reduce("result")
     assert list(reg.results()) == values
+
+
+def test_a_path_as_an_argument_is_text_in_sql_and_a_path_in_the_call(reg):
+    def kind(file):
+        return type(file).__name__
+
+    jobs = reg.map(kind, [Path("a/b.csv"), "a/b.csv", Path("c")], seed=1).submit()
+    assert list(jobs.results()) == ["PosixPath", "str", "PosixPath"]
+    assert jobs.reduce()["file"] == ["a/b.csv", "a/b.csv", "c"]
+    assert list(reg.map(kind, ["a/b.csv", Path("a/b.csv")], seed=1).results()) == ["str", "PosixPath"]
 
 
 def test_names_of_any_kind(reg):
