@@ -14,7 +14,7 @@ from registry.store.ids import IdSet
 _REMARK_AFTER = 30  # seconds; a short time in the queue is no news
 
 
-def is_watched(progress: bool | None) -> bool:
+def is_watched(progress: bool | None = None) -> bool:
     if progress is not None:
         return progress
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -71,8 +71,8 @@ def job_progress(files: Files, jobs: IdSet | None, progress: bool | None) -> Ite
 
 
 @contextmanager
-def byte_progress(verb: str, total: int, progress: bool | None = None) -> Iterator[Callable[[int], object]]:
-    if not total or not is_watched(progress):
+def byte_progress(verb: str, total: int) -> Iterator[Callable[[int], object]]:
+    if not total or not is_watched():
         yield lambda count: None
         return
     with _bar(desc=verb, total=total, unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
