@@ -22,6 +22,7 @@ Worker = tuple[int, int]  # launch and index
 _LONG_SILENCE = 10  # times lost_after, when the scheduler gives no answer or a wrong one
 _LONGEST_OUTAGE = 3600
 _MISSING = WorkerState("gone", "the scheduler no longer has it")
+_LEFT_BEHIND = WorkerState("gone", "this registry is a copy, or was moved, and its workers stayed behind")
 _CAUSES = ("memory", "walltime", "preempted")
 
 
@@ -103,7 +104,7 @@ class Monitor:
             for index in range(launch.count if launch.ids is None else len(launch.ids)):
                 state: WorkerState | None
                 if self._is_copy:
-                    state = WorkerState("gone", "this registry is a copy, or was moved, and its workers stayed behind")
+                    state = _LEFT_BEHIND
                 elif answer is None or polled[number : number + 1] != (launch,):
                     state = None
                 elif launch.ids is not None:
@@ -256,6 +257,13 @@ def remarks(health: Health) -> list[str]:
     for state, launched in waiting.items():
         workers, age = show_count(len(launched), "worker"), show_seconds(max(1, time.time() - min(launched)))
         lines.append(f"{workers} {state.state} for {age}{': ' if state.reason else ''}{state.reason}")
+    gone = [state for state in health.active.values() if state and _is_gone(state)]
+    # A worker that is merely unknown here may be another machine's, and a copy's are running still.
+    if silent := [state for state in gone if state is not _MISSING and state is not _LEFT_BEHIND]:
+        lines.append(
+            f"{show_count(len(silent), 'worker')} ended without a last heartbeat: {silent[0].reason or 'gone'}. "
+            "Files can show up late, so its jobs count as lost only after `lost_after`."
+        )
     return lines
 
 

@@ -55,6 +55,7 @@ def test_results_that_show_after_the_job_has_left_the_queue_are_waited_for(sched
         state["tasks"][0].update(state="ended", code=0)
     with pytest.raises(TimeoutError):
         study.reg.wait(timeout=4, progress=False)
+    assert "1 worker ended without a last heartbeat: COMPLETED" in str(study.reg.status())
     study.open_gate()
     assert study.is_exact()
     assert (len(scheduler.scripts()), study.repeats()) == (1, set())
@@ -99,8 +100,7 @@ def test_workers_that_start_between_two_polls_are_not_cancelled_as_idle(schedule
     study.configure("slurm", lost_after=90)
     scheduler.set(slots=0)
     study.submit(2, held=True)
-    with pytest.raises(TimeoutError, match="2 workers queued"):
-        study.reg.wait(timeout=3, progress=False)
+    until(lambda: "2 workers queued" in str(study.reg.status()))
     scheduler.set(slots=2)
     study.wait_at_gate(2)
     with pytest.raises(TimeoutError) as waited:
