@@ -21,7 +21,7 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 class ParquetSource(Source):
     def __init__(self, location: str, by: list[str]) -> None:
-        self._location, self._by = location, by
+        self._by = by
         self._root, self._paths = _find(location)
 
     def digest(self) -> str:
