@@ -78,9 +78,8 @@ class Monitor:
         health = Health(submission.launches, outage=self._poller.outage)
         health.is_awaiting_scheduler = time.time() - self._poller.outage_since < _LONGEST_OUTAGE
         said = self._said(health)
-        for worker in self._seen_since_poll(run):
-            if _is_waiting(said.get(worker)):
-                said[worker] = WorkerState("running")
+        if waiting := {worker for worker, state in said.items() if _is_waiting(state)}:
+            said |= dict.fromkeys(waiting & self._seen_since_poll(run), WorkerState("running"))
         ends = side_by_side(
             lambda worker: self._judge(worker, said[worker]), [w for w in said if self._is_in_doubt(w, said[w])]
         )

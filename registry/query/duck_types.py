@@ -47,5 +47,4 @@ def is_number(kind: Any) -> bool:
 
 
 def column_of(values: list[Any], kind: type) -> Any:
-    present = [position for position, value in enumerate(values) if value is not None]
-    return arrays.spread(_BUILDERS[kind]([values[position] for position in present]), present, len(values))
+    return arrays.with_nulls(_BUILDERS[kind], values)

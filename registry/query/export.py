@@ -9,14 +9,13 @@ import pyarrow as pa
 from registry.base.errors import QueryError, suggest, warn
 from registry.base.units import show_count, to_flag
 from registry.query.as_text import BATCH_ROWS, CsvRows, joined, json_rows
-from registry.query.duck_types import python_values
+from registry.query.duck_types import HUGE, python_values
 from registry.query.output_file import OutputFile
 from registry.query.reduce import Query
 from registry.query.session import Session
 from registry.query.table import distinct_names
 
 _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "json", ".ndjson": "json"}
-_HUGE = pa.decimal128(38, 0)  # how DuckDB hands over a sum of integers
 
 
 class _TooLarge(Exception):
@@ -89,7 +88,7 @@ def _write_lines(file: IO[bytes], reader: Any, lines: Callable[[Any], Any]) -> i
 
 def _plain_type(name: str, kind: Any, is_wide: bool) -> Any:
     """The nearest type that every reader of Parquet knows."""
-    if kind == _HUGE:
+    if kind == HUGE:
         return kind if is_wide else pa.int64()
     if kind == pa.month_day_nano_interval():
         return pa.duration("us")
@@ -111,7 +110,7 @@ def _converted(column: Any, field: Any, position: int) -> Any:
     try:
         return pa.array(python_values(column), field.type) if has_spans else column.cast(field.type)
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        if str(_HUGE) in str(column.type) and str(_HUGE) not in str(field.type):
+        if str(HUGE) in str(column.type) and str(HUGE) not in str(field.type):
             raise _TooLarge(position) from None
         raise QueryError(
             f"Column {field.name!r} has a value that Parquet can't hold, such as an interval of months. "

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import duckdb
 
@@ -31,14 +31,12 @@ class Query:
         if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
             raise TypeError(f"`by` must be a column's name or a list of them, not {by!r}")
         self._session, self.params = session, checked_params(params)
-        self._in_job_order: bool | None = query is None
-        self._is_summary = bool(keys)
-        readings = []
-        if query is not None and not _FULL.match(query):
+        looks_full, readings = _FULL.match(query or ""), []
+        if query is not None and not looks_full:
             query = query.rstrip("; \t\r\n")
-        if query is not None and _FULL.match(query) and not keys:
+        if query is not None and looks_full and not keys:
             readings.append(query)
-        if keys and (query is None or (_FULL.match(query) and not query.lstrip().startswith("("))):
+        if keys and (query is None or (looks_full and not query.lstrip().startswith("("))):
             raise ValueError(
                 "`by` goes with expressions, as in reduce('avg(result)', by='n'). A full query has GROUP BY."
             )
@@ -47,9 +45,11 @@ class Query:
             readings.append(f"SELECT {grouped},\n{query}\nFROM results GROUP BY {grouped} ORDER BY {grouped}")
         elif not readings or (query or "").lstrip().startswith("("):  # "(SELECT 1) + sum(x)" is an expression
             readings.append(f"SELECT\n{'*' if query is None else query}\nFROM results")
-        self.sql = one_statement(session, readings, "" if _FULL.match(query or "") else _FORMS)
-        if query is not None and not keys and self.sql is not query:
-            self._in_job_order = None  # if it turns out to have a row for each job
+        self.sql = one_statement(session, readings, "" if looks_full else _FORMS)
+        # Expressions turn out to be rows or a summary once their columns are known.
+        self._gives: Literal["summary", "rows", "anything", "expressions"] = (
+            "summary" if keys else "rows" if query is None else "anything" if self.sql is query else "expressions"
+        )
         self.tables = _tables(session, self.sql)
 
     def prepare(self, views: Views) -> None:
@@ -57,16 +57,15 @@ class Query:
             views.create_jobs()
         if "results" in self.tables:
             views.create_results()
-            if self._in_job_order is None:
-                self._in_job_order = self._keeps_rows()
-                self._is_summary = not self._in_job_order
-            if self._in_job_order:
+            if self._gives == "expressions":
+                self._gives = "rows" if self._keeps_rows() else "summary"
+            if self._gives == "rows":
                 views.order_results()
                 if re.search(r"\bover\b", self.sql, re.IGNORECASE):  # a window function leaves rows in its own order
                     self.sql += " ORDER BY job_id"
 
     def answer(self) -> Table:
-        if not self._is_summary:
+        if self._gives != "summary":
             return Table(self._session.table(self.sql, self.params))
         return self._session.run(self._summary, self.sql)
 

@@ -87,9 +87,10 @@ class Table:
         import pandas
 
         from registry.query.duck_types import HUGE
+        from registry.values.arrays import columns_of
 
         frame = self._table.to_pandas(integer_object_nulls=True)
-        for name, column in zip(self._names, self._table.columns, strict=True):
+        for name, column in columns_of(self._table).items():
             if column.type == HUGE:
                 frame[name] = pandas.Series(self[name], dtype=object)
             elif column.type == "int64" and column.null_count:

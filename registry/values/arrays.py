@@ -4,7 +4,7 @@
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -97,6 +97,13 @@ def spread(array: Any, positions: Sequence[int], length: int) -> Any:
         slots[position], present[position] = source, 1
     validity = _bits(present)  # type: ignore[arg-type]
     return array.take(pa.Array.from_buffers(pa.int64(), length, [validity, pa.py_buffer(sources)]))
+
+
+def with_nulls(build: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
+    """What `build` makes of the values, with a null for each None."""
+    present = [position for position, value in enumerate(values) if value is not None]
+    dense = values if len(present) == len(values) else [values[position] for position in present]
+    return spread(build(dense), present, len(values))
 
 
 def whole(column: Any) -> Any:

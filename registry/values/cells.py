@@ -183,10 +183,7 @@ def _build(tag: str, payloads: Sequence[Any]) -> Any:
         if len(payloads) > 1 and sum(payload.nbytes for payload in payloads) > arrays.BATCH_BYTES:
             raise arrays.BatchTooBig
         return arrays.lists(payloads, from_numpy(sys.modules["numpy"].concatenate(payloads)))
-    items = list(chain.from_iterable(payloads))
-    present = [position for position, item in enumerate(items) if item is not None]
-    dense = items if len(present) == len(items) else [items[position] for position in present]
-    return arrays.lists(payloads, arrays.spread(_BUILDERS[item_tag](dense), present, len(items)))
+    return arrays.lists(payloads, arrays.with_nulls(_BUILDERS[item_tag], list(chain.from_iterable(payloads))))
 
 
 def from_numpy(array: Any) -> Any:
