@@ -83,7 +83,7 @@ def test_a_large_input_is_extended_and_reordered(reg):
 names = itertools.count()
 
 
-@settings(max_examples=12)
+@settings(max_examples=25)
 @given(st.lists(st.lists(st.sampled_from([0, 1, 1.0, True, "1", None, (0,)]), max_size=8), max_size=4))
 def test_map_adds_exactly_the_rows_that_are_missing(calls):
     reg, known = Registry(f"reg{next(names)}"), {}
@@ -125,6 +125,7 @@ def test_empty_input_is_no_error(reg):
         (lambda reg: reg.map(pair, [1], [1, 2]), ValueError, "differ in length"),
         (lambda reg: reg.map(pair, iter(range(99)), iter(range(100))), ValueError, "'a' ends after 99"),
         (lambda reg: reg.map(pair, {"a": [1], "bb": [2]}), TypeError, "unknown: 'bb'; missing: 'b'"),
+        (lambda reg: reg.map(pair, [1]), TypeError, "missing: 'b'"),
         (lambda reg: reg.map(pair, [{"a": 1, "b": 2}]), TypeError, r"missing: 'b'.*rows\(dicts\)"),
         (lambda reg: reg.map(pair, [1], [2], const={"a": 1}), TypeError, "both"),
         (lambda reg: reg.map(lambda job_x: 0, [1]), ValueError, "job_x"),

@@ -140,7 +140,7 @@ names = itertools.count()
 
 
 @pytest.mark.filterwarnings("ignore:SQL ignores")
-@settings(max_examples=6)
+@settings(max_examples=12)
 @given(st.lists(nested, min_size=30, max_size=60), st.sampled_from([1, 3, 30]))
 def test_any_nested_value_comes_back_as_it_went(values, chunks):
     jobs = Registry(f"reg{next(names)}").map(echo, values).submit(chunks=chunks, workers=1)
