@@ -332,10 +332,10 @@ class Rounds:
 def _exception(failure: StoredFailure, code: MapCode) -> BaseException:
     try:
         error = pickles.loads(failure.exception) if failure.exception else None
-    except Exception:  # as for a class whose __init__ takes other arguments than it passes on
+    except Exception:
         error = None
     if not isinstance(error, BaseException):
         error = RegistryError(f"Job {failure.job_id} of {code.name} failed ({failure.kind}): {failure.error}")
     if failure.traceback:
-        error.__cause__ = RemoteTraceback(failure.traceback)
+        object.__setattr__(error, "__cause__", RemoteTraceback(failure.traceback))  # it may be a frozen dataclass
     return error

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from registry.base.errors import RegistryError
-from registry.freezing import byvalue, origins, type_hints
+from registry.freezing import byvalue, exceptions, origins, type_hints
 from registry.freezing.byvalue import ClassKey, ValuePickler
 from registry.freezing.members import field_names
 
@@ -101,6 +101,8 @@ class _Pickler(pickle.Pickler):
             if (form := _forms.get(value)) is None:
                 form = _forms[value] = _reduce_class(value)
             return form
+        if issubclass(kind, BaseException):
+            return exceptions.reduce(value)
         if kind.__name__ in origins.PER_PROCESS_TYPES and (place := origins.per_process_name(value)):
             return byvalue.attribute, place
         if kind in type_hints.BY_NAME and value.__module__ in origins.SCRIPTS:

@@ -7,7 +7,8 @@ import re
 import signal
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
+from contextlib import suppress
+from types import CodeType, TracebackType
 from typing import Any
 
 from registry.base.units import show_bytes, show_seconds
@@ -42,11 +43,11 @@ def from_exception(error: BaseException, stack: TracebackType | None, context: s
     except BaseException:
         text = "<its message can't be printed>"
     message = clip(f"{name}: {context}{text}" if context or text else name, _LONGEST_MESSAGE)
-    frames = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(stack))
+    frames = tuple(_frames(stack))
     if frames not in _stacks:
         if len(_stacks) > 1000:
             _stacks.clear()
-        places = [(code.co_filename, line, code.co_name) for code, line in reversed(frames)]
+        places = [(file, line, code.co_name) for file, code, line, _ in reversed(frames)]
         _stacks[frames] = ("".join(traceback.format_tb(stack)), _place(places))
     lines, place = ("", f"at {program}") if program else _stacks[frames]
     full = f"Traceback (most recent call last):\n{lines}{message}\n"
@@ -59,6 +60,14 @@ def from_exception(error: BaseException, stack: TracebackType | None, context: s
     failure_kind = "memory" if isinstance(error, MemoryError) else "exception"
     full = clip(full, _LONGEST_TRACEBACK)
     return Failure(failure_kind, message, f"{name} {place}".strip(), full, exception=_pickled(error))
+
+
+def _frames(stack: TracebackType | None) -> Iterator[tuple[str, CodeType, int, int]]:
+    """All that a stack's text depends on. Equal code may be in two files, and the instruction decides the marks."""
+    while stack:
+        code = stack.tb_frame.f_code
+        yield code.co_filename, code, stack.tb_lineno, stack.tb_lasti
+        stack = stack.tb_next
 
 
 def _captured_output(error: BaseException | None, seen: set[int]) -> Iterator[str]:
@@ -82,17 +91,30 @@ def _captured_output(error: BaseException | None, seen: set[int]) -> Iterator[st
 
 
 def _pickled(error: BaseException) -> bytes:
-    """Empty for an exception that is large, or can't be pickled."""
-    try:
-        if type(error).__module__ == "builtins" and not vars(error) and ATOMS.issuperset(map(type, error.args)):
+    """Without the parts that are large or can't be pickled. Empty if even that fails."""
+    from registry.freezing import exceptions, pickles
+
+    with suppress(BaseException):
+        if exceptions.is_plain(error) and not vars(error) and ATOMS.issuperset(map(type, error.args)):
             data = pickle.dumps(error, 5)  # several times quicker
         else:
-            from registry.freezing.pickles import dumps
+            data = pickles.dumps(error)
+        if len(data) <= _LARGEST_EXCEPTION:
+            return data
+    with suppress(BaseException):
+        data = pickles.dumps(exceptions.in_part(error, _part_or_text))
+        if len(data) <= _LARGEST_EXCEPTION:
+            return data
+    return b""
 
-            data = dumps(error)
-    except BaseException:
-        return b""
-    return data if len(data) <= _LARGEST_EXCEPTION else b""
+
+def _part_or_text(part: Any) -> Any:
+    from registry.freezing import exceptions, pickles
+
+    with suppress(Exception):
+        if len(pickles.dumps(part)) <= _LARGEST_EXCEPTION // 4:
+            return part
+    return exceptions.LeftOut(clip(str(part), _LONGEST_MESSAGE), clip(repr(part), _LONGEST_MESSAGE))
 
 
 def warning_line(warning: str) -> bytes:

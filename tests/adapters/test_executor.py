@@ -163,11 +163,6 @@ def test_threads_and_asyncio(pool):
     assert list(sums) == [15, 40, 15, 40]
 
 
-class Odd(Exception):
-    def __init__(self, a, b):
-        super().__init__(a + b)
-
-
 class Unloadable:
     def __reduce__(self):
         return int, ("no number",)
@@ -179,7 +174,7 @@ def misbehave(how):
     if how == "hang":
         time.sleep(100)
     if how == "odd":
-        raise Odd(1, 2)
+        raise ValueError(Unloadable())
     return Unloadable() if how == "unloadable" else int(how)
 
 
@@ -191,7 +186,7 @@ def test_each_failure_breaks_only_its_own_future(reg):
     with pytest.raises(ValueError, match="invalid literal") as caught:
         raised.result()
     assert "in misbehave" in str(caught.value.__cause__)
-    for future, words in ((crash, "crash"), (hang, "timeout"), (odd, "Odd: 3")):
+    for future, words in ((crash, "crash"), (hang, "timeout"), (odd, "ValueError: <")):
         assert type(future.exception()) is RegistryError and words in str(future.exception())
     assert "no number" in str(unloadable.exception()) and "pickle" in str(lock.exception())
 
