@@ -1,5 +1,6 @@
 """The rows of a small map, kept in memory, so that adding a few more costs the same however often it is done."""
 
+import hashlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from registry.store.maps import Map, Part
 
 MOST_NEW = 4096
 MOST_KNOWN = 1 << 16
+_LONGEST_CELL = 64
 
 
 class _KnownRows:
@@ -59,4 +61,11 @@ def _with_ids(table: pa.Table) -> Iterator[tuple[Hashable, int]]:
 def _keys(table: pa.Table) -> Iterator[Hashable]:
     columns = dict(sorted(key_columns(table).items()))
     for cells in zip(*(column.to_pylist() for column in columns.values()), strict=True):
-        yield tuple((name, cell) for name, cell in zip(columns, cells, strict=True) if cell is not None)
+        yield tuple((name, _short(cell)) for name, cell in zip(columns, cells, strict=True) if cell is not None)
+
+
+def _short(cell: Hashable) -> Hashable:
+    """A long text is known by its digest, so that memory doesn't grow with the size of the arguments."""
+    if isinstance(cell, str | bytes) and len(cell) > _LONGEST_CELL:
+        return (hashlib.sha256(cell.encode() if isinstance(cell, str) else cell).digest(),)
+    return cell
