@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from registry.base.errors import QueryError
 from registry.query.columns import CELL, VALUE
+from registry.query.large_rows import BLOCK_BYTES, sort_if_large
 from registry.query.reduce import ParsedQuery
 from registry.query.session import Session
 from registry.query.views import Views
@@ -20,7 +21,7 @@ from registry.values.table import distinct_names
 Cells = dict[str, dict[str, pa.Array]]  # by name, and then by tag
 
 _ROWS = 1 << 16
-_ROWS_WITH_OBJECTS = 2048  # the fewest that DuckDB hands over at once
+_ROWS_WITH_OBJECTS = 2048
 
 
 @contextmanager
@@ -35,7 +36,9 @@ def exact_rows(
     query.prepare(views, exact=True)
     has_objects = any(column.has_objects for table in query.read_tables.values() for column in table.values)
     get = Objects(session.files).get
-    with session.stream(query.sql, query.params, _ROWS_WITH_OBJECTS if has_objects else _ROWS) as reader:
+    row_bytes = sum(sort_if_large(session, name, table) for name, table in query.read_tables.items())
+    rows = min(_ROWS_WITH_OBJECTS if has_objects else _ROWS, 1 + int(BLOCK_BYTES / (row_bytes + 1)))
+    with session.stream(query.sql, query.params, rows) as reader:
         names = distinct_names(reader.schema.names)
         kept = {name: slot for slot, name in enumerate(names) if not name.lower().startswith("job_")}
 
