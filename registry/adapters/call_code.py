@@ -6,6 +6,8 @@ import inspect
 import json
 import os
 import re
+import sys
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -16,12 +18,14 @@ from registry.adapters.call_values import Keyed, StoredOnce, is_plain
 from registry.adapters.callers import Caller, with_cells
 from registry.freezing import origins, script_settings
 from registry.freezing.freeze import FrozenCode, freeze
-from registry.freezing.live_code import Changes
+from registry.freezing.live_code import Changes, Moment
 from registry.freezing.members import functions_in
+from registry.freezing.sources import find_source
 from registry.freezing.strings import contents, is_formula_or_query
 from registry.freezing.syntax import code_digest
 from registry.freezing.uses import closure_of, uses_of
 from registry.inputs.signature import Signature, function_name
+from registry.store.store import Store
 
 Around = Callable[[], AbstractContextManager[Any]]
 
@@ -111,6 +115,13 @@ class MapCode:
     name: str
     columns: tuple[str, ...]
     frozen: FrozenCode
+    has_crc_marks: bool  # as in the maps that release 2 made
+
+    def mark(self, variant: bytes) -> int:
+        """Goes into a call's repeat number, to tell it from calls whose arguments are equal but not the same."""
+        if self.has_crc_marks:
+            return zlib.crc32(variant) << 31
+        return int.from_bytes(hashlib.sha256(variant).digest()[:8]) >> 1
 
     def stand_in(self) -> Callable[..., None]:
         """A function whose parameters are the columns, from which `map` takes their names."""
@@ -125,38 +136,62 @@ class MapCode:
 class _Freezing:
     """One shape of call, frozen, with what tells that it must be frozen again."""
 
-    def __init__(self, call: SplitCall, period: object, formulas: frozenset[str], objects: StoredOnce) -> None:
-        self.period, self.formulas = period, formulas
+    def __init__(
+        self, call: SplitCall, moment: Moment, formulas: frozenset[str], objects: StoredOnce, store: Store
+    ) -> None:
+        self.formulas = formulas
         self._function = call.function  # keeps the ids in the key taken
-        target = _target(call)
-        frozen = freeze(target, {}, formulas, exactly=True).detached(objects)
-        self.changes = Changes(frozen.live, ignored=target)
+        frozen = freeze(_target(call), {}, formulas, exactly=True)
+        self._modules = frozen.module_names
+        loaded = filter(None, map(sys.modules.get, self._modules))
+        self._changes = Changes(frozen.live.with_constants(loaded), moment)
+        self._surroundings = self._read_surroundings()
+        self._period: object = None  # the last in which those were found the same
+        frozen = frozen.detached(objects)
         columns = _columns(call)
         # Two lambdas that are values in their rows differ by those, but each gets a map of its own too.
         inner = functions_in(call.function)[:1] if call.held is None else []
         codes = [code_digest(function.__code__).hex() for function in inner]
         described = [sorted(frozen.parts.items()), columns, codes, script_settings.arithmetic()]
-        digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:12]
-        self.code = MapCode(f"{_identifier(function_name(call.function))}_{digest}", columns, frozen)
+        digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        stem = _identifier(function_name(call.function))
+        # The name tells which marks a map has.
+        name, crc_name = f"{stem}_{digest[12:24]}", f"{stem}_{digest[:12]}"
+        state = store.log.read()
+        has_crc_marks = state.find_map(name) is None and state.find_map(crc_name) is not None
+        self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks)
+
+    def is_stale(self, moment: Moment, period: object) -> bool:
+        if self._changes.are_any(moment):
+            return True
+        if period is not self._period and self._read_surroundings() != self._surroundings:
+            return True
+        self._period = period
+        return False
+
+    def _read_surroundings(self) -> list[Any]:
+        """What else is frozen with the code. It takes too long to read for each call."""
+        return [script_settings.capture().pickled, list(sys.path), *map(find_source, self._modules)]
 
 
 class Codes:
-    """Freezes as seldom as is safe: at each new `period`, and when something that the code leads to has changed."""
+    """Freezes again only when something that the code leads to has changed."""
 
-    def __init__(self, objects: StoredOnce) -> None:
-        self._objects = objects
+    def __init__(self, objects: StoredOnce, store: Store) -> None:
+        self._objects, self._store = objects, store
         self._known: dict[Hashable, _Freezing] = {}
 
-    def code_for(self, call: SplitCall, period: object, values: Iterable[Any]) -> MapCode:
+    def code_for(self, call: SplitCall, moment: Moment, period: object, values: Iterable[Any]) -> MapCode:
+        """Globals are read at each `moment`. Settings and source files are read once in a `period`."""
         key = call.key, os.getcwd(), *script_settings.arithmetic()
         known = self._known.get(key)
         formulas = known.formulas if known else frozenset()
         if fresh := [text for value in values for text in _texts_in(value) if is_formula_or_query(text)]:
             formulas = _with_formulas(formulas, fresh, getattr(call.function, "__globals__", {}))
-        if not known or known.period is not period or known.formulas != formulas or known.changes.are_any():
+        if not known or known.formulas != formulas or known.is_stale(moment, period):
             if len(self._known) >= _MOST_CODES:
                 self._known.clear()
-            known = self._known[key] = _Freezing(call, period, formulas, self._objects)
+            known = self._known[key] = _Freezing(call, moment, formulas, self._objects, self._store)
         return known.code
 
 

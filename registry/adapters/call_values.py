@@ -4,7 +4,6 @@ import enum
 import hashlib
 import pickle
 import weakref
-import zlib
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from registry.freezing import byvalue, pickles, shared_values
 from registry.freezing.fingerprint import SCALARS, Walk
-from registry.freezing.live_code import Changes, LiveCode
+from registry.freezing.live_code import Changes, LiveCode, Moment
 from registry.freezing.reach import Reach
 from registry.store.objects import Objects
 from registry.values.cells import Cell, CellWriter
@@ -25,8 +24,7 @@ from registry.values.names import IDENTITY
 from registry.values.tags import ATOMS
 
 _LARGE = 64 << 10  # bytes
-_TRUSTED = 1 << 20  # joblib too takes an array of this size to stay as it is during one `Parallel`
-_SAMPLES = 4096
+_LONGEST_KEY = 64
 _MOST_REMEMBERED = 1024
 _MOST_CLASSES = 64
 _SHORT = frozenset(ATOMS - {str, bytes})
@@ -71,20 +69,24 @@ class CallValues:
         self._writer = CellWriter(objects.put, arguments=True)
         self._known: OrderedDict[Hashable, Captured] = OrderedDict()  # by what a value pickles to
         self._classes: dict[type, Changes] = {}  # pickling remembers each class, with its methods' globals
-        self._period: object = None
-        self._trust: object = None
+        self._moment = Moment()
+        # What has been read in this moment.
+        self._read: dict[tuple[int, bool], tuple[Any, Captured, dict[int, Any]]] = {}  # by the value's id
         self._names: dict[Hashable, tuple[weakref.ref[Any], str]] = {}  # by where an array lies in memory
 
-    def begin(self, period: object, trust: object) -> None:
-        """Before each call. While `trust` stays the same, and is not None, a large array is read only once."""
-        if trust is not self._trust:
-            self._trust, self._names = trust, {}
-        is_stale = period is not self._period or len(self._classes) > _MOST_CLASSES
-        if is_stale or any(changes.are_any() for changes in self._classes.values()):
-            self._period = period
-            if self._classes:
-                self._classes.clear()
-                self._known.clear()
+    def begin(self, moment: Moment) -> None:
+        """Before each call."""
+        if moment is self._moment:
+            return
+        self.end()
+        self._moment = moment
+        if len(self._classes) > _MOST_CLASSES or any(changes.are_any(moment) for changes in self._classes.values()):
+            self._classes.clear()
+            self._known.clear()
+
+    def end(self) -> None:
+        """After a moment's last call, so that none of the user's values is kept alive."""
+        self._moment, self._read, self._names = Moment(), {}, {}
 
     def capture(self, values: Sequence[Any]) -> list[Any] | None:
         """Each as itself if it is plain, and else Captured. None if two share a part, which storing them would undo."""
@@ -105,16 +107,28 @@ class CallValues:
 
     def _capture(self, given: Any, *, wants_parts: bool) -> tuple[Captured, dict[int, Any]]:
         """Also returns the objects that the value is made of, as in the memo of a pickler."""
+        place = id(given), wants_parts
+        if place not in self._read:
+            if len(self._read) >= _MOST_REMEMBERED:
+                self._read.clear()
+            self._read[place] = given, *self._capture_anew(given, wants_parts=wants_parts)
+        return self._read[place][1:]
+
+    def _capture_anew(self, given: Any, *, wants_parts: bool) -> tuple[Captured, dict[int, Any]]:
         value, key = given if type(given) is Keyed else (given, given)
         if python_scalar(key) is not key:
             return Captured(self._writer.cell(value), value.dtype.char.encode()), {}
+        if self._moment.check:
+            self._moment.check(value)
         is_table = _library(type(value)) in _TABLE_LIBRARIES and not callable(value)
         pickled, place = self._pickle(value)
         if place not in self._known:
-            variant, classes = _described(key)
-            if fresh := [cls for cls in classes if cls not in self._classes]:
+            variant, walk = _described(key)
+            if self._moment.check and variant:  # reading them is what checks them
+                Moment(self._moment.check).digest([value, *(held for _, held, _ in walk.held)])
+            if fresh := [cls for cls in walk.classes if cls not in self._classes]:
                 pickles.forget()
-                self._classes |= {cls: _changes_of(cls) for cls in fresh}
+                self._classes |= {cls: _changes_of(cls, self._moment) for cls in fresh}
                 pickled, place = self._pickle(value)
             self._known[place] = self._captured(value, key, pickled.data, place[1], variant)
         self._known.move_to_end(place)
@@ -139,10 +153,7 @@ class CallValues:
         return Captured(cell, variant, (*names, stored) if isinstance(stored, str) else names)
 
     def _store_buffer(self, view: memoryview) -> str:
-        if self._trust is None or len(view) < _TRUSTED:
-            return self._objects.put(view)
-        # The samples notice an array that has been filled anew.
-        place = pa.py_buffer(view).address, len(view), zlib.crc32(bytes(view[:: len(view) // _SAMPLES | 1]))
+        place = pa.py_buffer(view).address, len(view)
         if (known := self._names.get(place)) and known[0]() is not None:
             return known[1]
         name, owner = self._objects.put(view), view.obj
@@ -159,34 +170,35 @@ def is_plain(value: Any) -> bool:
 
 
 def value_key(value: Any) -> Hashable:
-    """Equal for captured values that make the same job."""
-    if type(value) is int or type(value) is str:
+    """Equal for captured values of one identity. It is short, since the process keeps it."""
+    if type(value) is int or (type(value) is str and len(value) <= _LONGEST_KEY):
         return value
     if type(value) is Captured:
         cell = value.cell
-        return (cell[IDENTITY] if IDENTITY in cell else value_key(next(iter(cell.values())))), value.variant
-    return encoding(value)
+        return cell[IDENTITY] if IDENTITY in cell else value_key(next(iter(cell.values())))
+    encoded = encoding(value)
+    return encoded if len(encoded) <= _LONGEST_KEY else hashlib.sha256(encoded).digest()
 
 
-def _described(value: Any) -> tuple[bytes, list[type]]:
-    """Its variant, and the user's classes in it."""
-    if type(value).__name__ == "ndarray" and _library(type(value)) == "numpy" and not value.dtype.hasobject:
-        return b"", []
-    if type(value) in (list, tuple) and SCALARS.issuperset(map(type, value)):
-        return b"", []
+def _described(value: Any) -> tuple[bytes, Walk]:
+    """Its variant, and a walk that has met the user's code in it."""
     walk = Walk(exactly=True)
+    if type(value).__name__ == "ndarray" and _library(type(value)) == "numpy" and not value.dtype.hasobject:
+        return b"", walk
+    if type(value) in (list, tuple) and SCALARS.issuperset(map(type, value)):
+        return b"", walk
     words = [walk.digest(value)]
     if walk.functions:
         reach = Reach(value, {}, closely=True, exactly=True)
         used = [*reach.used, *reach.follow_strings()]
         walk, words = reach.walk, [*words, *sorted(part.digest for part in used)]
-    return hashlib.sha256(b"".join(words)).digest()[:8], walk.classes
+    return hashlib.sha256(b"".join(words)).digest()[:8], walk
 
 
-def _changes_of(cls: type) -> Changes:
+def _changes_of(cls: type, moment: Moment) -> Changes:
     reach = Reach(cls, {}, closely=True)
     used = [*reach.used, *reach.follow_strings()]
-    return Changes(LiveCode.of(reach.walk, used))
+    return Changes(LiveCode.of(reach.walk, used), moment)
 
 
 def _library(kind: type) -> str:

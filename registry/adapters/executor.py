@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 from registry.adapters.call_code import Around, Codes, SplitCall, split_call
@@ -23,12 +23,16 @@ from registry.base.config import load_config
 from registry.dispatch.pools import WarmWorkers
 from registry.dispatch.request import make_request
 from registry.dispatch.watch import Watch
+from registry.freezing.live_code import Check, Moment
 from registry.store.store import Store
 from registry.values.identity import python_scalar
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 # Iterating over these runs none of the user's code.
-_INERT = frozenset({list, tuple, range, str, set, frozenset, dict, deque, itertools.repeat, itertools.product})
+_INERT: set[type] = {list, tuple, range, str, set, frozenset, dict, deque, itertools.repeat, itertools.product}
+_INERT |= set(map(type, [{}.keys(), {}.values(), {}.items(), iter([]), iter(()), iter(range(0))]))
+
+Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]  # a function, its arguments and its keywords
 
 _open: "weakref.WeakSet[Rounds]" = weakref.WeakSet()
 
@@ -51,7 +55,7 @@ class RegistryExecutor(Executor):
         warm = WarmWorkers(store, watch, workers, options.pop("backend", None), options.pop("resources", None))
         self._max_workers = warm.slots  # other libraries read this from the standard executors
         objects = StoredOnce(store.objects)
-        self._codes, self._values = Codes(objects), CallValues(objects)
+        self._codes, self._values = Codes(objects, store), CallValues(objects)
         self._lock = threading.RLock()  # for those two
         self._is_shut_down = False
         self._rounds = Rounds(store, watch, warm, options)
@@ -59,34 +63,39 @@ class RegistryExecutor(Executor):
         weakref.finalize(self, self._rounds.close).atexit = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return self._submit(fn, args, kwargs)
+        return self._submit_together([(fn, args, kwargs)], self._rounds.period)[0]
 
-    def _submit(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        around: Around = nullcontext,
-        period: object = None,
-    ) -> Future[Any]:
-        """While a given `period` stays the same, the caller vouches that code and large arrays do."""
+    def _submit_together(
+        self, calls: Sequence[Call], period: object, around: Around = nullcontext, check: Check | None = None
+    ) -> list[Future[Any]]:
+        """What these calls share, be it a global or an argument, is read once."""
         self._check_open()
-        future: Future[Any] = Future()
-        try:
-            call = split_call(fn, args, kwargs, around)
-            with self._lock:
-                call, row = self._capture(call, period)
-                code = self._codes.code_for(call, period or self._rounds.period, call.row)
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            self._rounds.add(Calls(code, [row or [None]], OneFuture(future)))
-        return future
+        futures: list[Future[Any]] = []
+        with self._moment(check) as moment:
+            for fn, args, kwargs in calls:
+                future: Future[Any] = Future()
+                futures.append(future)
+                try:
+                    call, row = self._capture(split_call(fn, args, kwargs, around), moment)
+                    code = self._codes.code_for(call, moment, period, call.row)
+                except Exception as error:
+                    future.set_exception(error)
+                else:
+                    self._rounds.add(Calls(code, [row or [None]], OneFuture(future)))
+        return futures
 
-    def _capture(self, call: SplitCall, period: object) -> tuple[SplitCall, list[Any]]:
+    @contextmanager
+    def _moment(self, check: Check | None = None) -> Iterator[Moment]:
+        with self._lock:
+            try:
+                yield Moment(check)
+            finally:
+                self._values.end()
+
+    def _capture(self, call: SplitCall, moment: Moment) -> tuple[SplitCall, list[Any]]:
         if all(map(is_plain, call.row)):
             return call, call.row
-        self._values.begin(period or self._rounds.period, period)
+        self._values.begin(moment)
         row = self._values.capture(call.row)
         return (call.packed(), [self._values.capture_together(call.row)]) if row is None else (call, row)
 
@@ -108,15 +117,17 @@ class RegistryExecutor(Executor):
         self._check_open()
         deadline = None if timeout is None else time.monotonic() + timeout
         arguments: Iterable[tuple[Any, ...]] = zip(*iterables, strict=False)
-        period = None  # a generator may change a global between two calls, or yield one array again and again
         if buffersize is None and all(type(each) in _INERT or _is_array(each) for each in iterables):
-            arguments, period = list(arguments), object()
-            if outcomes := self._map_at_once(fn, arguments, period):
+            arguments = list(arguments)
+            if outcomes := self._map_at_once(fn, arguments):
                 return outcomes.values(deadline)
-        futures = (self._submit(fn, args, {}, period=period) for args in arguments)
+            submitted = self._submit_together([(fn, args, {}) for args in arguments], period=object())
+            return _in_order(deque(submitted), iter(()), deadline)
+        # A generator may change a global between two calls, or yield one array again and again.
+        futures = (self.submit(fn, *args) for args in arguments)
         return _in_order(deque(itertools.islice(futures, buffersize)), futures, deadline)
 
-    def _map_at_once(self, fn: Any, arguments: list[tuple[Any, ...]], period: object) -> ManyOutcomes | None:
+    def _map_at_once(self, fn: Any, arguments: list[tuple[Any, ...]]) -> ManyOutcomes | None:
         """With no Future, and for numbers no Python step, for each call. None if these calls are not so simple."""
         are_numbers = _NUMBERS.issuperset(map(type, itertools.chain.from_iterable(arguments)))
         others = [] if are_numbers else list(itertools.chain.from_iterable(arguments))
@@ -124,11 +135,12 @@ class RegistryExecutor(Executor):
             return None
         try:
             call = split_call(fn, arguments[0], {})
-            with self._lock:
-                call, first = self._capture(call, period)
+            with self._moment() as moment:
+                self._values.begin(moment)
+                call, first = self._capture(call, moment)
                 if call.is_packed:
                     return None
-                code = self._codes.code_for(call, period, [*call.row, *others])
+                code = self._codes.code_for(call, moment, object(), [*call.row, *others])
                 rows: list[Any] = (
                     arguments if all(map(is_plain, others)) else list(map(self._values.capture, arguments))
                 )
@@ -152,12 +164,23 @@ class RegistryExecutor(Executor):
             self._rounds.thread.join()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> Literal[False]:
-        """Ctrl-C drops the calls that are still waiting. Those handed over finish without us, and are stored."""
-        if is_interrupted := kind is not None and issubclass(kind, KeyboardInterrupt):
-            _open.discard(self._rounds)
-            self._rounds.abandon()
-        self.shutdown(wait=True, cancel_futures=is_interrupted)
+        try:
+            if kind is not None and issubclass(kind, KeyboardInterrupt):
+                self._interrupt()
+            self.shutdown(wait=True)
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        if kind is not None and kind is not GeneratorExit:  # a generator that is closed early has not failed
+            self._rounds.repeats.give_back()
         return False
+
+    def _interrupt(self) -> None:
+        """Ctrl-C drops the calls that are still waiting. Those handed over finish without us, and are stored."""
+        _open.discard(self._rounds)
+        self._rounds.abandon()
+        self.shutdown(wait=False, cancel_futures=True)
+        self._rounds.repeats.give_back()
 
 
 def _is_array(value: Any) -> bool:

@@ -2,28 +2,70 @@
 
 import contextvars
 import copy
+import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, parallel_config
+from joblib.parallel import (
+    AutoBatchingMixin,
+    FallbackToBackend,
+    LokyBackend,
+    Parallel,
+    ParallelBackendBase,
+    ThreadingBackend,
+    parallel_config,
+)
 
 from registry.adapters.call_values import Keyed
 from registry.adapters.callers import inside_parallel
-from registry.adapters.executor import RegistryExecutor
+from registry.adapters.executor import Call, RegistryExecutor
+from registry.base.errors import warn
 from registry.freezing import script_warnings
+
+_UNSET = -sys.maxsize  # the n_jobs of a `Parallel` that was given none
+
+# Inside `reg.parallel()`, the other backends that the user has been told of.
+_told: contextvars.ContextVar[set[type]] = contextvars.ContextVar("told")
 
 
 @contextmanager
 def parallel(executor: RegistryExecutor) -> Iterator[None]:
-    with executor, parallel_config(RegistryBackend(executor)):
-        yield
+    _notice_other_backends()
+    token = _told.set(set())
+    try:
+        with executor, parallel_config(RegistryBackend(executor)):
+            yield
+    finally:
+        _told.reset(token)
+
+
+@functools.cache
+def _notice_other_backends() -> None:
+    """joblib tells the active backend nothing of a `Parallel` that names another, so we watch them being made."""
+    initialize = Parallel.__init__
+
+    @functools.wraps(initialize)
+    def initialize_and_tell(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        told, kind = _told.get(None), type(self._backend)
+        if told is None or kind in (RegistryBackend, *told) or self._backend_kwargs["require"] == "sharedmem":
+            return
+        told.add(kind)
+        warn(
+            f"A joblib.Parallel inside reg.parallel() names another backend ({kind.__name__}), so nothing of its "
+            "calls is stored. To store them, leave out its backend=."
+        )
+
+    Parallel.__init__ = initialize_and_tell
 
 
 class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    default_n_jobs = -1
+    default_n_jobs = _UNSET
+    parallel: Any = None  # the one that this backend serves
     supports_retrieve_callback = True
     # joblib hands over two of its batches for each worker, so their length is how far ahead we can submit.
     MIN_IDEAL_BATCH_DURATION = 0.5
@@ -34,23 +76,30 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
         self._executor = executor
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if self.parallel is None:
+            # Estimators split their data, and so their random numbers, by this answer. It must be as without us.
+            return int(LokyBackend(nesting_level=0).effective_n_jobs(n_jobs))
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
         return max(2, self._executor._max_workers + 1 + (n_jobs or -1))  # with 1, joblib would bypass us
 
-    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **options: Any) -> int:
+    def configure(self, n_jobs: int, parallel: Any, **options: Any) -> int:
         """Gives this `Parallel` a backend of its own, since joblib's calls on a backend don't say who is asking."""
+        prefers_threads = options.get("prefer") == "threads"
+        if n_jobs == _UNSET:
+            parallel.n_jobs = 1 if prefers_threads else -1
+        if prefers_threads:  # such calls may write to memory that they share
+            raise FallbackToBackend(ThreadingBackend(nesting_level=self.nesting_level))
         if options.get("initializer"):
             raise ValueError(
                 "reg.parallel() runs no initializer, since a stored result could not depend on it. "
                 "Do that work in a function under functools.cache, which the calls use."
             )
-        if parallel is not None and parallel._backend is self:
-            parallel._backend = own = copy.copy(self)
-            own.parallel = parallel
-        return self.effective_n_jobs(n_jobs)
+        parallel._backend = own = copy.copy(self)
+        own.parallel = parallel
+        return own.effective_n_jobs(parallel.n_jobs)
 
     def start_call(self) -> None:
         self.reset_batch_stats()
@@ -60,7 +109,7 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
 
     def submit(self, func: Any, callback: Callable[[Any], None]) -> list[Future[Any]]:
         """Each call is a job of its own, since joblib forms other batches on each run."""
-        futures = self._context.copy().run(lambda: [self._submit_call(*item) for item in func.items])
+        futures = self._context.copy().run(self._submit_batch, func.items)
         unfinished, left, lock = self._unfinished, set(futures), threading.Lock()
         unfinished.update(futures)
 
@@ -79,10 +128,13 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             future.add_done_callback(on_done)
         return futures
 
-    def _submit_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Future[Any]:
-        if type(function).__name__ == "_FuncWrapper" and type(function).__module__.startswith("sklearn."):
-            function, kwargs = _same_on_each_run(function, kwargs)
-        return self._executor._submit(function, args, kwargs, inside_parallel, self._period)
+    def _submit_batch(self, batch: Sequence[Call]) -> list[Future[Any]]:
+        calls = []
+        for function, args, kwargs in batch:
+            if type(function).__name__ == "_FuncWrapper" and type(function).__module__.startswith("sklearn."):
+                function, kwargs = _same_on_each_run(function, kwargs)
+            calls.append((function, args, kwargs))
+        return self._executor._submit_together(calls, self._period, inside_parallel, _refuse_writable_memory_map)
 
     def retrieve_result_callback(self, futures: list[Future[Any]]) -> list[Any]:
         return [future.result() for future in futures]
@@ -90,6 +142,20 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
     def abort_everything(self, ensure_ready: bool = True) -> None:
         for future in list(getattr(self, "_unfinished", ())):
             future.cancel()
+
+
+def _refuse_writable_memory_map(value: Any) -> None:
+    """joblib's workers share such an array, or a view of one, with the caller. Ours would write to a copy."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not issubclass(type(value), numpy.ndarray) or not value.flags.writeable:
+        return
+    while value is not None:  # `stride_tricks` puts an object that is no array among the bases
+        if isinstance(value, numpy.memmap) and value.mode in ("r+", "w+"):
+            raise ValueError(
+                f"Inside reg.parallel() a call gets a copy of the writable memory map {value.filename}, so what it "
+                'wrote would be lost. Return the values instead. If calls only read it, open it with mode="r".'
+            )
+        value = getattr(value, "base", None)
 
 
 def _same_on_each_run(wrapper: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

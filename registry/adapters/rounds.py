@@ -5,16 +5,16 @@ It hands over only about two seconds of work at a time. What is still waiting he
 
 import threading
 import time
-import zlib
 from bisect import bisect_right
-from collections import Counter, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from registry.adapters.call_code import MapCode
 from registry.adapters.call_values import Captured, value_key
 from registry.adapters.receivers import OneFuture, Receiver
+from registry.adapters.repeats import Repeats
 from registry.base.config import Config, load_config
 from registry.base.errors import RegistryError
 from registry.define.call_rows import CallRows
@@ -38,7 +38,6 @@ _GATHER_SECONDS = 0.001
 _RECENT_SECONDS = 0.25
 _AHEAD = 8  # times as many calls as have ended recently
 _FLUSH_SECONDS = 0.05
-_REPEAT_BITS = 31
 _STUCK_SECONDS = 2.0
 
 
@@ -114,7 +113,7 @@ class Rounds:
         self._waiting: deque[Calls] = deque()
         self._is_closing = self._is_abandoned = self._has_workers = False
         self._sent: list[_Gathered] = []
-        self._repeats: dict[str, Counter[Hashable]] = {}  # by the map's name
+        self.repeats = Repeats(store)
         self._ended: deque[tuple[float, int]] = deque()  # when, and how many calls
         self._front_since: dict[int, float] = {}  # for the first unfinished job of each chunk with more behind it
         self._is_holding_back = False
@@ -234,11 +233,8 @@ class Rounds:
 
     def _map(self, gathered: _Gathered) -> None:
         code, columns = gathered.code, list(map(list, zip(*gathered.rows, strict=True)))
-        seen, repeats = self._repeats.setdefault(code.name, Counter()), []
-        keys = [map(value_key, column) for column in columns]
-        for key in keys[0] if len(keys) == 1 else zip(*keys, strict=True):
-            repeats.append(repeat := seen.get(key, 0))
-            seen[key] = repeat + 1
+        by_column = [map(value_key, column) for column in columns]
+        keys = list(by_column[0] if len(columns) == 1 else zip(*by_column, strict=True))
         objects: set[str] = set()
         variants: dict[int, bytes] = {}  # by row
         for slot, column in enumerate(columns):
@@ -249,8 +245,12 @@ class Rounds:
                     if value.variant:
                         variants[row] = variants.get(row, b"") + b"%d:%s" % (slot, value.variant)
         # Not in the identity, so that equal arguments stay equal in SQL.
-        for row, variant in variants.items():
-            repeats[row] |= zlib.crc32(variant) << _REPEAT_BITS
+        marks = {row: code.mark(variant) for row, variant in variants.items()}
+        for row, mark in marks.items():
+            keys[row] = keys[row], mark
+        repeats = list(self.repeats.take(code.name, keys))
+        for row, mark in marks.items():
+            repeats[row] ^= mark
         call = _MapCall(
             code.stand_in(), columns, None, code.name, (None, None), "keep", frozen=code.frozen, repeats=repeats
         )

@@ -45,6 +45,11 @@ class FrozenCode:
     _surroundings: dict[str, Any]
     _stored: dict[str, Any] | None = None
 
+    @property
+    def module_names(self) -> list[str]:
+        """Of the local modules that travel with it."""
+        return list(self._sources["modules"])
+
     def detached(self, objects: ObjectStore) -> "FrozenCode":
         """For storing later. Large arrays are not copied when they are frozen, so code with any is stored now."""
         parts = [self._bundle.main, *self._bundle.separate_values.values()]

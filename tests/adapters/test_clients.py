@@ -80,11 +80,12 @@ def test_parallel_in_all_its_forms(reg):
     assert type(joblib.parallel.get_active_backend()[0]).__name__ == "LokyBackend"
 
 
-def test_resuming_is_by_call_whatever_the_batches(reg):
+def test_resuming_is_by_call_whatever_the_batches(reg, new_run):
     def draw(n):
         return os.urandom(8)
 
     def run(batch_size):
+        new_run()
         with reg.parallel(1):
             return Parallel(batch_size=batch_size)(delayed(draw)(n % 5) for n in range(20))
 
@@ -108,13 +109,14 @@ def test_differential_evolution(reg):
     assert counts(reg.status()) == {"done": expected[-1]}
 
 
-def test_an_optuna_loop_is_replayed_from_what_is_stored(reg):
+def test_an_optuna_loop_is_replayed_from_what_is_stored(reg, new_run):
     import optuna
 
     def objective(x):
         return (x - 1) ** 2, os.urandom(8)
 
     def run():
+        new_run()
         study, marks = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=4)), []
         with reg.executor(2) as pool:
             for _ in range(4):

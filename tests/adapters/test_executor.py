@@ -198,8 +198,9 @@ def test_workers_that_cannot_start_fail_the_futures(reg):
         assert isinstance(pool.submit(abs, 1).exception(timeout=120), RegistryError)
 
 
-def test_another_run_makes_only_the_missing_and_failed_calls(reg):
+def test_another_run_makes_only_the_missing_and_failed_calls(reg, new_run):
     def run(*values):
+        new_run()
         with Registry(reg._store.files.url).executor(1) as pool:
             submitted = [pool.submit(noted, value) for value in values]
         return [each.exception() or each.result()[0] for each in submitted]
@@ -276,7 +277,7 @@ def measured(unit):
     return array
 
 
-def test_arguments_that_are_equal_but_not_the_same_never_share_a_result(reg):
+def test_arguments_that_are_equal_but_not_the_same_never_share_a_result(reg, new_run):
     def show(value):
         return repr((value, getattr(value, "unit", None), getattr(value, "otypes", None))).partition(" at 0x")[0]
 
@@ -287,6 +288,7 @@ def test_arguments_that_are_equal_but_not_the_same_never_share_a_result(reg):
     firsts = [{"a": 1, "b": 2}, 100, 0.5, [1], {"k": 1}, 0.0, measured("m"), masked[0]]
     seconds = [{"b": 2, "a": 1}, np.int8(100), np.float32(0.5), [np.int8(1)], {"k": True}, -0.0, measured("km")]
     for values, kind in ((firsts, "l"), ([*seconds, masked[1]], "d"), (firsts, "l")):
+        new_run()
         with reg.executor(1) as pool:
             submitted = [pool.submit(show, value) for value in values]
             typed = pool.submit(types_of, np.vectorize(lambda x: x, otypes=kind))
