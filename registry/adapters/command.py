@@ -59,7 +59,7 @@ class Command:
         program = commands[0][0] if commands else ""
         is_literal = bool(re.fullmatch(r"[^\0$`*?]+" if shell else r"[^\0]+", program))
         self.__name__ = (is_literal and os.path.basename(program)) or "command"
-        self._commands = commands
+        self._text, self._commands = text, commands
         self._digests = digests or {}
         self._checked: dict[str, tuple[int, ...]] = {}  # how each of those files looked when its digest was right
         names = [placeholder.name for placeholder in self._placeholders if placeholder.name not in JOB_FIELDS]
@@ -94,7 +94,9 @@ class Command:
             values[name] = _job_field(name)
         given = (to_word(each.name, values[each.name], each.format) for each in self._placeholders)
         if self._shell:
-            words = [*self._words, self.__name__, *given]
+            parameters = list(given)
+            templates.check_for_arithmetic(self._text, self._placeholders, parameters)
+            words = [*self._words, self.__name__, *parameters]
         else:
             words = [templates.fill(word, given) if SLOT in word else word for word in self._words]
         return run_program(self.__name__, words, as_json=self._parse == "json")
@@ -110,7 +112,8 @@ class Command:
         if shutil.which(path):
             return
         if self._shell and "/" not in program:
-            defines_it = re.search(rf"{re.escape(program)}\s*\(\)", self._template)
+            name = re.escape(program)
+            defines_it = re.search(rf"{name}\s*\(\)|=\(\s*['\"]?{name}", self._template)  # a function, or an array
             lookup = [self._words[0], "-c", 'command -v -- "$0"', program]  # a built-in, a keyword or a function
             if defines_it or not subprocess.run(lookup, capture_output=True, check=False).returncode:
                 return

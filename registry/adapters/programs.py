@@ -30,6 +30,8 @@ def to_word(name: str, value: Any, spec: str) -> str:
         value = os.fsdecode(value)
     if value is None:  # as an empty cell of a parameter file gives
         return ""
+    if spec == "d" and not isinstance(value, numbers.Integral):  # a shell's arithmetic counts on getting digits
+        raise TypeError(f"{{{name}:d}} takes a whole number, not {value!r:.60}.")
     if isinstance(value, str | numbers.Number | datetime.date | datetime.time | uuid.UUID):
         word = format(value, spec) if spec else str(value)
     else:

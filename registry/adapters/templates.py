@@ -38,12 +38,22 @@ _HIDDEN_ARITHMETIC = re.compile(
     r"|\w\[[^\]\s]*\0[^\]\s]*\]\+?=|(^|[;&|(\n])\s*let\s[^;&|\n]*\0",
     re.DOTALL,
 )
+# Anything that may evaluate a variable as arithmetic.
+_ARITHMETIC = re.compile(
+    r"\(\(|\$\[|\w\[|\[\[.*\s-(eq|ne|[lg][te]|v)\s|\blet\s|\$\{\w+:[^-=?+]|\b(declare|typeset|local)\s+-\w*i", re.DOTALL
+)
+_FOR_DIGITS = ("inside arithmetic", "inside a ${...}")
+_DIGITS_ADVICE = "For arithmetic, write a whole number as {n:d}, as in $(( {n:d} + 1 ))."
 
 
 @dataclass(frozen=True)
 class Placeholder:
     name: str
     format: str
+
+    @property
+    def is_digits(self) -> bool:
+        return self.format == "d"
 
 
 def split_placeholders(template: str) -> tuple[str, list[Placeholder]]:
@@ -77,22 +87,41 @@ def split_words(text: str) -> list[str]:
 
 def shell_script(text: str, placeholders: Sequence[Placeholder]) -> str:
     """A script that takes each placeholder's value as a positional parameter, so that no value is ever read as code."""
-    for placeholder, place in zip(placeholders, _places(text), strict=True):
-        if place:
+    places = list(_places(text))
+    for placeholder, place in zip(placeholders, places, strict=True):
+        if place and not (placeholder.is_digits and place in _FOR_DIGITS):
             raise ValueError(
                 f"With shell=True, the placeholder {{{placeholder.name}}} can't stand {place}: its value would not "
                 "stay one word. It is quoted for you, so write it bare, or first give it to a variable, as in "
-                f"""v={{{placeholder.name}}}; echo "got $v". {_BRACES}"""
+                f"""v={{{placeholder.name}}}; echo "got $v". {_DIGITS_ADVICE} {_BRACES}"""
             )
-    if _HIDDEN_ARITHMETIC.search(text):
+    if _HIDDEN_ARITHMETIC.search(fill(text, ("0" if each.is_digits else SLOT for each in placeholders))):
         raise ValueError(
             "With shell=True, a placeholder can't stand in arithmetic, where bash would run its value as code. "
-            "That includes `let`, an array's index and comparing numbers in [[ ]]: compare them in [ ]."
+            f"That includes `let`, an array's index and comparing numbers in [[ ]]. {_DIGITS_ADVICE}"
         )
     # Copied at once, because a function, `shift` and `set --` each change what $1 means.
     numbers = range(1, len(placeholders) + 1)
     copies = "".join(f'_batchreg_{number}="${{{number}}}"; ' for number in numbers)
-    return copies + fill(text, (f'"${{_batchreg_{number}}}"' for number in numbers))
+    variables = (f"${{_batchreg_{number}}}" for number in numbers)
+    uses = (variable if place else f'"{variable}"' for variable, place in zip(variables, places, strict=True))
+    return copies + fill(text, uses)
+
+
+def check_for_arithmetic(text: str, placeholders: Sequence[Placeholder], words: Sequence[str]) -> None:
+    """A variable can carry any value into arithmetic, where bash runs a command in what looks like an array's index."""
+    if not _ARITHMETIC.search(text):
+        return
+    for placeholder, word in zip(placeholders, words, strict=True):
+        if placeholder.is_digits and not word:
+            raise TypeError(f"{{{placeholder.name}:d}} is None, and arithmetic needs a whole number.")
+    joined = "".join(words)
+    index = re.search(r"\w\[", joined)
+    if index and re.search(r"\$[({]|`", joined[index.end() :]):
+        raise ValueError(
+            f"The shell's arithmetic could run {joined[index.start() :]!r:.60} as code, so it was not started. "
+            "If that value is meant, take the arithmetic out of the template."
+        )
 
 
 def fill(text: str, values: Iterator[str]) -> str:

@@ -94,6 +94,8 @@ def test_placeholders_work_wherever_the_shell_takes_a_word(template, printed):
         ("[[ 1 -eq {x} ]]", "arithmetic"),
         ("let y={x}", "arithmetic"),
         ("a[{x}]=1", "arithmetic"),
+        ("echo $(( {x:3d} ))", r"\{n:d\}"),
+        ("(( {x:d} )); let y={x}", r"\{n:d\}"),
         ("echo ${{HOME:{x}}}", r"\$\{"),
         ("echo ${HOME}", r"after a \$"),
         ("echo \\{x}", "backslash"),
@@ -105,6 +107,23 @@ def test_placeholders_work_wherever_the_shell_takes_a_word(template, printed):
 def test_a_placeholder_is_refused_where_the_shell_would_read_its_value(template, place):
     with pytest.raises(ValueError, match=place):
         command(template, shell=True)
+
+
+def test_arithmetic_takes_digits_and_runs_no_value(tmp_path):
+    sums = 'a=(p q r); echo "$(( {n:d} + 1 ))" $(( 1-{m:d} )) ${{a[{n:d}]}}'
+    sums += "; let y={n:d}*2; [[ {n:d} -lt y ]] && echo $y"
+    assert command(sums, shell=True)(2, -3) == "3 4 r\n4"
+    value = f"a[$(touch {tmp_path}/ran)]"
+    for other in (value, [value], None, 1.5):
+        with pytest.raises(TypeError, match="whole number"):
+            command("echo $(( {n:d} + 1 ))", shell=True)(other)
+    for use in ("echo $(( v + 1 ))", "[[ $v -eq 1 ]]; echo 2", "declare -i w=$v; echo 2", "s=12; echo ${{s:v}}"):
+        through_variable = command("v={n}; " + use, shell=True)
+        assert through_variable("1") == "2"
+        with pytest.raises(ValueError, match="as code"):
+            through_variable(value)
+    assert command('v={n}; echo "$v"', shell=True)(value) == value
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
