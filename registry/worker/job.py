@@ -75,7 +75,29 @@ def runnable(files: Files, map_: Map) -> Version:
         raise RegistryError(
             f"The frozen code of map {map_.name!r} was damaged. Run its `map` call again to restore it."
         )
-    if version.code["root"] != files.url and not os.path.isdir(version.code["folder"]):
+    if version.code["root"] == files.url:
+        return version
+    if folder := _folder_in_copy(files, version.code):
+        path = [_moved(entry, version.code["folder"], folder) for entry in version.code["path"]]
+        return replace(version, code=version.code | {"folder": folder, "path": path})
+    if not os.path.isdir(version.code["folder"]):
         with suppress(FileNotFoundError):  # the registry has moved, and its script's folder has stayed behind
             return replace(version, code=version.code | {"folder": os.getcwd()})
     return version
+
+
+def _folder_in_copy(files: Files, code: dict[str, Any]) -> str | None:
+    """The folder that lies to this registry as the script's did to the original, if the two were copied together."""
+    if not (files.folder and os.path.isabs(code["root"])):
+        return None
+    folder = os.path.normpath(os.path.join(files.folder, os.path.relpath(code["folder"], code["root"])))
+    # Every registry has folders above it, so the way back must be the same too.
+    leads_back = os.path.relpath(files.folder, folder) == os.path.relpath(code["root"], code["folder"])
+    return folder if leads_back and os.path.isdir(folder) else None
+
+
+def _moved(path: str, old_folder: str, new_folder: str) -> str:
+    if not Path(path).is_relative_to(old_folder):
+        return path
+    moved = Path(new_folder, Path(path).relative_to(old_folder))
+    return str(moved) if moved.exists() else path  # a virtual environment may have stayed behind
