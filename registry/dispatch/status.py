@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -130,7 +131,10 @@ class Status:
         if map_.counts["failed"]:
             try:
                 (cause,) = causes(self._files, self._snapshot, map_.jobs, 1, lost=False)
-                yield _first_line(f"The commonest failure: {cause}")
+                brief = replace(
+                    cause, arguments=cause.arguments[:_LONGEST_EXAMPLE], error=cause.headline[:_LONGEST_EXAMPLE]
+                )
+                yield f"The commonest failure: {brief}"
             except RegistryError as error:
                 yield f"The failures can't be read: {error}"
 

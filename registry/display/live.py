@@ -89,7 +89,7 @@ class Screen:
         if (failed := status._snapshot.failed & status._jobs) != self._failed:
             self._failures = causes(self._files, status._snapshot, failed, _MOST_CAUSES, lost=False)
             self._failed = failed
-        rows = [[f"{c.count:,}", c.map, f"{_first_line(c.error)} ({c.arguments})"] for c in self._failures]
+        rows = [[f"{c.count:,}", c.map, f"{c.headline} ({c.arguments})"] for c in self._failures]
         if rest := len(failed) - sum(cause.count for cause in self._failures):
             rows.append([f"{rest:,}", "", "of rarer causes"])
         return _titled("Failures", rows)

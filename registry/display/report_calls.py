@@ -114,7 +114,7 @@ def _cause_row(cause: Cause) -> list[str]:
         story = f"{story[: _LONGEST_TRACEBACK // 3]}\n…\n{story[-_LONGEST_TRACEBACK // 2 :]}"
     example = tag(
         "details",
-        tag("summary", cause.error.partition("\n")[0], tag("code", f"job {cause.job_id}: {cause.arguments}")),
+        tag("summary", cause.headline, tag("code", f"job {cause.job_id}: {cause.arguments}")),
         tag("pre", escaped(story, _LONGEST_TRACEBACK)),
     )
     return [f"{cause.count:,}", clip(cause.map, 80), cause.kind, tag("code", os.path.basename(cause.place)), example]

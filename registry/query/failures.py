@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _LONGEST_VALUE = 80
+_STDERR_IN_A_LINE = 200  # characters
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,17 @@ class Cause:
     error: str
     arguments: str
     traceback: str
+
+    @property
+    def headline(self) -> str:
+        """The error in one line. A program tells what went wrong at the end of its stderr."""
+        if not self.error.startswith("ChildProcessError: "):
+            return self.error.partition("\n")[0]
+        *ending, stderr = self.error.split(": ", 2)
+        stderr = " ".join(stderr.split())
+        if len(stderr) > _STDERR_IN_A_LINE:
+            stderr = "…" + stderr[-_STDERR_IN_A_LINE:]
+        return ": ".join([*ending, stderr])
 
     def __str__(self) -> str:
         return f"{show_count(self.count, 'job')}, such as job {self.job_id} ({self.arguments}): {self.error}"

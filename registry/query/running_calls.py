@@ -18,14 +18,14 @@ class RunningCall(NamedTuple):
 
 def running_calls(files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = None) -> list[RunningCall]:
     """The longest-running first. With `most`, only so many heartbeats are read: those of the chunks held longest."""
-    running = snapshot.running & jobs
-    held = [(run.submission.crew, step) for run in snapshot.runs.values() for step in run.held if step.jobs & running]
+    pending = snapshot.pending & jobs  # a heartbeat may be further on than the last flush
+    held = [(run.submission.crew, step) for run in snapshot.runs.values() for step in run.held if step.jobs & pending]
     held.sort(key=lambda pair: pair[1].current_hold.began)
 
     def read(pair: tuple[str, Step]) -> RunningCall | None:
         submission, step = pair
         beat = read_beat(files, submission, step.worker)
-        if beat is None or beat.job is None or beat.job not in running or beat.job not in step.jobs:
+        if beat is None or beat.job is None or beat.job not in pending or beat.job not in step.jobs:
             return None
         return RunningCall(beat.job, beat.job_since, beat.host, beat.output)
 

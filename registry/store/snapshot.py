@@ -163,8 +163,16 @@ class Snapshot:
 
     @cached_property
     def running(self) -> IdSet:
-        held = (IdSet.union(step.jobs for step in run.held) & run.unrecorded for run in self.runs.values())
-        return IdSet.union(held) & self.pending
+        """The next call of each held chunk, as of its last flush. The rest of the chunk is queued behind it."""
+        calls = []
+        for run in self.runs.values():
+            left = run.unrecorded & self.pending
+            batched = [plan for plan in run.submission.map_plans if plan.version.batch > 1]
+            for step in run.held:
+                if jobs := step.jobs & left:
+                    rows = next((plan.version.batch for plan in batched if jobs.start in plan.jobs), 1)
+                    calls.append(jobs.slice(0, min(rows, len(jobs))))
+        return IdSet.union(calls)
 
     @cached_property
     def queued(self) -> IdSet:

@@ -272,3 +272,10 @@ def test_the_manuals_example_prints_what_it_says():
     page = (ROOT / "docs/programs.md").read_text()
     code, printed = (page.split(f"```{kind}\n")[1].partition("```")[0] for kind in ("python", "text"))
     assert run_python("-c", code).stdout.split() == printed.split()
+
+
+def test_status_shows_the_end_of_a_failed_programs_stderr(tmp_path):
+    noisy = command("seq {} >&2; printf 'Error: no such gene\\nExecution halted\\n' >&2; exit 3", shell=True)
+    status = Registry(tmp_path / "noisy").map(noisy, [1000]).submit(workers=1).wait()
+    line = str(status).splitlines()[-1]
+    assert "exited with code 3: …" in line and line.endswith("999 1000 Error: no such gene Execution halted")

@@ -77,7 +77,7 @@ def test_the_jobs_of_a_work_that_is_stopped_go_to_the_next(reg, how):
     jobs = reg.map(square, range(4), const={"held": [0]}).submit(chunks=1, backend=ByHand())
     with work("--processes", "1") as first:
         until(Path("held").exists)
-        assert counts(Registry("reg").status()) == {"running": 4}
+        assert counts(Registry("reg").status()) == {"running": 1, "queued": 3}
         first.terminate() if how == "interrupted" else kill([first, *worker_processes()])
         assert first.wait(30) == -(signal.SIGTERM if how == "interrupted" else signal.SIGKILL)
     release()

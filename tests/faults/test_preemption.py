@@ -139,6 +139,6 @@ def test_results_are_flushed_by_time_when_calls_turn_slow(reg):
     held_worker()
 
     until(lambda: jobs.status().done == 50_003, timeout=20)
-    assert counts(jobs.status()) == {"done": 50_003, "running": 2}
+    assert counts(jobs.status()) == {"done": 50_003, "running": 1, "queued": 1}
     release()
     assert jobs.reduce("sum(result)").item() == sum(x * x for x in range(50_005))

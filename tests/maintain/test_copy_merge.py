@@ -86,7 +86,9 @@ def test_a_live_registry_is_copied_resumed_and_merged_back(reg, tmp_path, copy):
     assert Registry("copy", readonly=True).reduce("count(*)", partial=True).item() == 25
     resumed = Registry("copy")
     resumed.cancel()
-    assert reg.status().running == 15, "the copy's cancel must not reach the original's workers"
+    assert (reg.status().running, reg.status().queued) == (1, 74), (
+        "the copy's cancel must not reach the original's workers"
+    )
     reg.cancel()
     gate.touch()
     assert summed(resumed.submit()) == 4950

@@ -95,7 +95,7 @@ def test_partial_reads_live_buffers_and_a_subset_waits_for_itself_only(reg, tmp_
     until(lambda: jobs.status().done == 5)
     assert reg.reduce("sum(y)", partial=True).item() == jobs.where("x < 5").reduce("sum(y)").item() == 10
     assert reg.result(3) == {"y": 3}
-    assert reg.reduce("SELECT count(*) FROM jobs WHERE job_state = 'running'").item() == 5
+    assert reg.reduce("SELECT list(x) FROM jobs WHERE job_state = 'running'").item() == [5]
     with pytest.raises(TimeoutError):
         jobs.wait(timeout=0.1)
     (tmp_path / "go").touch()
