@@ -13,7 +13,7 @@ from registry.store.objects import object_path
 class StoredQuery:
     sql: str | None
     by: tuple[str, ...] = ()
-    params: str = ""  # their cells, as Arrow IPC in base 64
+    params: str = ""  # as JSON
     partial: bool = False
     # Its `results` are these jobs of these maps, and all the rows that these stages have at the time.
     jobs: IdSet = NO_IDS
