@@ -17,7 +17,7 @@ from registry.freezing.fingerprint import SCALARS, Walk
 from registry.freezing.uses import Uses
 
 LARGE = 64 << 10  # a value of this many bytes is an object of its own
-MAPPED = 1 << 20  # an array of this many is read-only in the worker
+MAPPED = 1 << 20  # an array of this many is mapped in the worker
 MAX_MAPPED = 64  # each takes an open file there
 
 

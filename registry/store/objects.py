@@ -23,16 +23,17 @@ class Objects:
         return name
 
     def get(self, name: str) -> memoryview:
-        """Read-only. On a file system it is mapped, so the processes of a node share one copy."""
+        """The caller's own. On a file system it is mapped, so a node's processes share each page until one writes."""
         path = object_path(name)
 
         def load() -> memoryview:
             with self.files.open(path) as file:
                 if self.files.folder and file.seek(0, 2) >= 1 << 20:
-                    with suppress(OSError):
-                        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                    for access in (mmap.ACCESS_COPY, mmap.ACCESS_READ):  # the first is refused past the size of memory
+                        with suppress(OSError):
+                            return memoryview(mmap.mmap(file.fileno(), 0, access=access))
                 file.seek(0)
-                return memoryview(file.read())
+                return memoryview(bytearray(file.read()))
 
         with self.files.needed(path):
             data = self.files.retrying("read", path, load)

@@ -288,7 +288,7 @@ def test_a_class_made_in_a_function_is_recognised_by_a_second_run(project):
     assert [project.script(script), project.script(script)] == ["True", "True"]
 
 
-def test_large_values_are_stored_once_and_arrays_are_read_only(project):
+def test_large_values_are_stored_once_and_arrays_are_writable(project):
     script = """
         import numpy as np
         LONG = [float(i) for i in range(100_000)]
@@ -297,8 +297,8 @@ def test_large_values_are_stored_once_and_arrays_are_read_only(project):
         const = {{"data": {{"X": np.arange(400_000.0)[::2], "step": {step}}}}}
         print(*run(reg.map(make(np.ones(200_000)), [1], const=const, name="step{step}")))
     """
-    assert project.script(script.format(step=1)) == "[2, 100000, False, False]"
-    assert project.script(script.format(step=2)) == "[3, 100000, False, False]"
+    assert project.script(script.format(step=1)) == "[2, 100000, True, True]"
+    assert project.script(script.format(step=2)) == "[3, 100000, True, True]"
     sizes = sorted(path.stat().st_size // 100_000 for path in (project.folder / "reg/objects").iterdir())
     assert sizes == [0, 0, 9, 16, 16]
 
