@@ -23,6 +23,7 @@ from registry.define.versions import (
 )
 from registry.freezing.freeze import FrozenCode, freeze
 from registry.freezing.generators import watch_arguments
+from registry.freezing.reach import recall_names
 from registry.inputs.arguments import ArgumentSource, read_arguments, values_at_hand
 from registry.inputs.signature import Signature, check_names, function_name
 from registry.inputs.specs import Groups
@@ -82,9 +83,9 @@ class MapCall:
         tracked = _checked_track(track, None if is_open or self._is_nameless else [*names, *const])
         self.tracked_arguments = [name for name in tracked if name not in const]
         self.tracked_const = {name: const[name] for name in tracked if name in const}
-        self._frozen = frozen or freeze(
-            fn, {**const, **dict.fromkeys(self.const_queries, _A_TABLE)}, values_at_hand(args)
-        )
+        self._fn, self._const = fn, {**const, **dict.fromkeys(self.const_queries, _A_TABLE)}
+        self._args = args
+        self._frozen = frozen or self._freeze()
         seed, seed_by = (None, None) if self._is_nameless else seeding
         # What `seed_by` names can only be checked once all the names are known.
         unchecked = [*([seed_by] if isinstance(seed_by, str) else seed_by or ()), ""] if is_open else []
@@ -92,6 +93,9 @@ class MapCall:
         self.version = replace(
             version, arguments=tuple(names), batch=_checked_batch(batch, version), for_executor=repeats is not None
         )
+
+    def _freeze(self) -> FrozenCode:
+        return freeze(self._fn, self._const, values_at_hand(self._args))
 
     @property
     def queries(self) -> list[Query]:
@@ -182,6 +186,11 @@ class MapCall:
         """The map as it is, this call's version of its code, and a commit that resets what a change of code does."""
         state = snapshot.state
         map_ = state.find_map(self.name) or Map(max(state.maps, default=-1) + 1, self.name, version.arguments)
+        if not version.for_executor and (stored := map_.versions.get(map_.version)):
+            # This code replaces the stored one, so it must also serve the formulas of jobs that are waiting.
+            if recall_names(self._fn, stored.parts.keys() - self._frozen.parts.keys()):
+                self._frozen = self._freeze()
+            version = replace(version, parts=self._frozen.parts | version.parts, stamp=self._frozen.stamp)
         version = recognise(version, self._frozen, map_)
         reset = to_rerun(snapshot, map_, version, self.on_change)
         return map_, version, MapCommit(map_.number, self.name, version.arguments, version.id, reset=reset)

@@ -8,7 +8,8 @@ from typing import Any
 
 from registry.base.errors import ChangedError, suggest
 from registry.base.units import show_count, to_count
-from registry.freezing.freeze import NAMED_BY_ARGUMENT, FrozenCode
+from registry.freezing.freeze import FrozenCode
+from registry.freezing.reach import ASSUMPTIONS, NAMED_BY_ARGUMENT
 from registry.store.ids import IdSet
 from registry.store.maps import Map, Version
 from registry.store.snapshot import Snapshot
@@ -90,7 +91,8 @@ def _is_of_release_1(stored: Version) -> bool:
 
 def _changed_labels(old: Version, new: Version) -> list[str]:
     in_both = old.parts.keys() & new.parts.keys()
-    labels = (label for label in new.parts | old.parts if label in in_both or not label.endswith(NAMED_BY_ARGUMENT))
+    optional = NAMED_BY_ARGUMENT, ASSUMPTIONS
+    labels = (label for label in new.parts | old.parts if label in in_both or not label.endswith(optional))
     return [label for label in labels if old.parts.get(label) != new.parts.get(label)]
 
 

@@ -3,11 +3,15 @@
 A library is imported here only once a value of its own has turned up, so it is loaded already.
 """
 
+import functools
 import hashlib
+import os
+import re
 import sys
 from typing import Any, NamedTuple
 
 _BLOCK = 1 << 20
+_UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
 class Hashed(NamedTuple):
@@ -17,9 +21,14 @@ class Hashed(NamedTuple):
     size: int
 
 
+def module_name(value: object) -> str:
+    """Of its class. SymPy's undefined functions have None."""
+    return str(type(value).__module__)
+
+
 def content_of(value: Any) -> tuple[Any, ...] | None:
     """Simpler values that describe an array or a table. None for anything else."""
-    library = type(value).__module__.partition(".")[0]
+    library = module_name(value).partition(".")[0]
     describe = _LIBRARIES.get(library)
     return describe(value, sys.modules[library]) if describe and library in sys.modules else None
 
@@ -145,7 +154,7 @@ _LIBRARIES = {"numpy": _numpy, "pandas": _pandas, "polars": _polars, "pyarrow": 
 def subclass_state(value: Any) -> Any:
     """What a subclass of NumPy's array holds beside its items, such as a unit."""
     np = sys.modules.get("numpy")
-    if np and isinstance(value, np.ndarray) and not type(value).__module__.startswith("numpy"):
+    if np and isinstance(value, np.ndarray) and not module_name(value).startswith("numpy"):
         return type(value), getattr(value, "__dict__", None)
     return None
 
@@ -154,14 +163,19 @@ def finer_points(value: Any) -> Any:
     """What two arrays with equal content can still differ in."""
     if type(value).__name__ == "MaskedArray":
         return value.data, value.fill_value
-    return value.requires_grad if type(value).__module__.startswith("torch") else None
+    return value.requires_grad if module_name(value).startswith("torch") else None
 
 
 def lasting_state(value: object, state: Any) -> Any:
-    """An object's state without the timings and cached flags that differ between two equal ones."""
+    """An object's state without the timings, random names and cached flags that differ between two equal ones."""
+    module, name = module_name(value), type(value).__name__
+    if name == "SerializableLock" and module.startswith(("xarray.", "dask.")) and re.fullmatch(_UUID, str(state)):
+        return None
+    if name == "CachingFileManager" and module.startswith("xarray."):
+        # Its last item is a random name. The values are still in the file, so the file's bytes stand for them.
+        return state[:-1], [_file_digest(path) for path in state[1] if isinstance(path, str | os.PathLike)]
     if type(state) is not dict:
         return state
-    module = type(value).__module__
     if module.startswith("scipy.sparse"):
         return {key: item for key, item in state.items() if not key.startswith("_has_")}
     if module.startswith("sklearn."):
@@ -169,3 +183,22 @@ def lasting_state(value: object, state: Any) -> Any:
         if isinstance(results := state.get("cv_results_"), dict):
             state["cv_results_"] = {key: item for key, item in results.items() if not key.endswith("_time")}
     return state
+
+
+def _file_digest(path: "str | os.PathLike[str]") -> bytes | None:
+    if not os.path.isfile(path):  # a URL
+        return None
+    stat = os.stat(path)
+    return _read_digest(os.path.abspath(path), (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_digest(path: str, _stamp: tuple[int, ...]) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def assumptions_of(cls: type) -> dict[str, Any] | None:
+    """What tells two of SymPy's undefined functions of one name apart. None for any other class."""
+    is_undefined = type(cls).__name__ == "UndefinedFunction" and module_name(cls).startswith("sympy.")
+    return vars(cls).get("_kwargs") if is_undefined else None

@@ -20,7 +20,15 @@ from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleTy
 from typing import Any, NamedTuple
 
 from registry.freezing import generators, lazy_imports, origins, type_hints
-from registry.freezing.content import Hashed, content_of, finer_points, lasting_state, subclass_state
+from registry.freezing.content import (
+    Hashed,
+    assumptions_of,
+    content_of,
+    finer_points,
+    lasting_state,
+    module_name,
+    subclass_state,
+)
 from registry.freezing.magics import digest_under_magic
 from registry.freezing.members import declared_fields, functions_in, is_generated, written_members
 from registry.freezing.sources import definitions
@@ -80,6 +88,7 @@ class Walk:
         self.functions: list[FunctionType] = []
         self.classes: list[type] = []
         self.imports: set[Import] = set()
+        self.assumptions: list[tuple[str, bytes]] = []  # of SymPy's undefined functions, by name
         self.held: list[tuple[str, Any, int]] = []  # what code holds on to: its label, itself, about how many bytes
         self._home = home.__globals__ if isinstance(home, FunctionType) else None
         self._wanted: dict[tuple[int, str], Namespace] = {}
@@ -214,7 +223,11 @@ class Walk:
 
     def _class(self, cls: type) -> list[bytes]:
         if not origins.is_user_class(cls):
-            return [b"library", origins.public_name(cls).encode()]
+            words = [b"library", origins.public_name(cls).encode()]
+            if (assumptions := assumptions_of(cls)) is not None:
+                self.assumptions.append((cls.__name__, self.digest(assumptions)))
+                words += [self.digest(assumptions)] if assumptions and self.strict else []
+            return words
         if self.strict:
             return [class_fingerprint(cls)]
         self.classes.append(cls)
@@ -255,7 +268,7 @@ class Walk:
             return self._all("member", kind, value._name_ or value._value_)
         if issubclass(kind, set | frozenset):
             return self._all("set", kind, set(value), getattr(value, "__dict__", None))
-        if kind.__module__.startswith("pathlib") and isinstance(value, os.PathLike):
+        if module_name(value).startswith("pathlib") and isinstance(value, os.PathLike):
             return self._all("path", kind.__name__, os.fspath(value))
         if kind is memoryview:
             return self._all("memoryview", value.tobytes())
@@ -295,7 +308,7 @@ def is_plain(value: Any, depth: int = 4) -> bool:
     if type(value) in (list, tuple, set, frozenset, dict):
         items = [*value, *value.values()] if type(value) is dict else value
         return depth > 0 and len(items) <= 1000 and all(is_plain(item, depth - 1) for item in items)
-    return type(value) in SCALARS or isinstance(value, float) or type(value).__module__.startswith("pathlib")
+    return type(value) in SCALARS or isinstance(value, float) or module_name(value).startswith("pathlib")
 
 
 def _one_nan(scalars: Iterable[Any]) -> Iterable[Any]:

@@ -105,6 +105,10 @@ class _Pickler(pickle.Pickler):
             return exceptions.reduce(value)
         if kind.__name__ in origins.PER_PROCESS_TYPES and (place := origins.per_process_name(value)):
             return byvalue.attribute, place
+        if kind is type_hints.SENTINEL:  # pickle refuses one that no name leads to: a copy would be another
+            is_importable = byvalue.is_importable(sys.modules.get(value.__module__))
+            is_there = is_importable and origins.look_up(value.__module__, value.__name__) is value
+            return NotImplemented if is_there else type_hints.reduce_sentinel(value) or NotImplemented
         if kind in type_hints.BY_NAME and value.__module__ in origins.SCRIPTS:
             return _load_copy, (value.__name__, origins.PYTHON, _copy(value))
         return NotImplemented

@@ -11,6 +11,10 @@ from registry.freezing.module_state import imported_state
 from registry.freezing.strings import contents, is_formula_or_query, named_in_strings
 from registry.freezing.uses import Uses
 
+# Each ends the label of a part that a version may lack. Two versions differ in such a part only if both have it.
+NAMED_BY_ARGUMENT = " (named by an argument)"  # some rows need it, and others don't
+ASSUMPTIONS = " (its assumptions)"  # release 2 did not look at them
+
 # The formulas that each function has been mapped over. A later `map` may replace the code before those jobs run.
 _formulas: dict[str, set[str]] = {}
 
@@ -20,6 +24,19 @@ def label_of(fn: Any) -> str:
         fn = fn.func
     name = getattr(fn, "__name__", None)
     return f"function {name if isinstance(name, str) else type(fn).__name__}"
+
+
+def recall_names(fn: Any, labels: Iterable[str]) -> bool:
+    """Take on the globals that a stored version has for its arguments' sake, which another process may have mapped.
+
+    True if any is new here, so that freezing again may give more.
+    """
+    dotted = {label.split()[1] for label in labels if label.endswith(NAMED_BY_ARGUMENT)}
+    wanted = {f"@{name}" for path in dotted for name in (path, path.rpartition(".")[2])}
+    formulas = _formulas.setdefault(label_of(fn), set())
+    is_new = not wanted <= formulas
+    formulas |= wanted
+    return is_new
 
 
 class Reach:
@@ -32,6 +49,9 @@ class Reach:
             self.digests.append((f"const {key}", digest))
         self.used = walk.parts()
         self.used += imported_state(walk)
+        if closely:
+            self.digests += [(f"SymPy function {name}{ASSUMPTIONS}", digest) for name, digest in walk.assumptions]
+            walk.saw_more |= bool(walk.assumptions)
         self.in_strings: dict[int, Uses] = {}  # by the id of a function
         self._known = set(map(_key, self.used))
         self._texts: set[str] = set()

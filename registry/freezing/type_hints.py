@@ -10,10 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from registry.freezing import origins
+
 ALIAS = getattr(typing, "TypeAliasType", None)
-_SENTINEL = getattr(builtins, "sentinel", None)
+SENTINEL = getattr(builtins, "sentinel", None)
 _STARS = {typing.TypeVar: "", typing.TypeVarTuple: "*", typing.ParamSpec: "**"}
-BY_NAME = frozenset(filter(None, (ALIAS, _SENTINEL, typing.NewType, *_STARS)))  # kinds that Python pickles so
+BY_NAME = frozenset(filter(None, (ALIAS, SENTINEL, typing.NewType, *_STARS)))  # kinds that Python pickles so
+
+_sentinels: dict[tuple[str, str], Any] = {}  # those that were made here, by module and name
 
 
 def annotations_of(thing: Any) -> dict[str, Any]:
@@ -40,6 +44,27 @@ def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
     return _forward_reference, (reference.__forward_arg__, reference.__forward_module__, reference.__forward_is_class__)
 
 
+def reduce_sentinel(value: Any) -> Any:
+    """For one that its name leads to. In each process it is one object, whichever pickle brings it first."""
+    if type(value) is SENTINEL and _own_sentinel(value.__module__, value.__name__) is value:
+        return _sentinel, (value.__module__, value.__name__, repr(value))
+    return None
+
+
+def _own_sentinel(module: str, name: str) -> Any:
+    own = origins.look_up(module, name)
+    return own if type(own) is SENTINEL else _sentinels.get((module, name))
+
+
+def _sentinel(module: str, name: str, shown: str) -> Any:
+    if SENTINEL is None:
+        raise TypeError(f"The sentinel {name} needs Python 3.15 or later, and this is Python {origins.PYTHON}")
+    if (own := _own_sentinel(module, name)) is None:
+        own = _sentinels[module, name] = SENTINEL(name, repr=shown)
+        own.__module__ = module
+    return own
+
+
 class HintReducer:
     """For one pickler. An alias or a parameter may mention itself, so it is made first and gets its parts later."""
 
@@ -49,8 +74,8 @@ class HintReducer:
     def reduce(self, value: Any) -> Any:
         kind = type(value)
         parts: list[Any] = []
-        if kind is _SENTINEL:
-            return kind, (value.__name__,)
+        if kind is SENTINEL:
+            return reduce_sentinel(value) or (kind, (value.__name__,))
         if kind is typing.NewType:
             return kind, (value.__name__, value.__supertype__), {"__module__": value.__module__}
         if id(value) in self._of_aliases:

@@ -83,7 +83,7 @@ def values_at_hand(args: Iterable[Any]) -> Iterator[Any]:
 
 
 def _holds_text(column: Any) -> bool:
-    if type(column).__module__.partition(".")[0] not in ("numpy", "pandas", "polars", "pyarrow"):
+    if str(type(column).__module__).partition(".")[0] not in ("numpy", "pandas", "polars", "pyarrow"):
         return False
     from registry.values.foreign import is_column
 

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from typing import NoReturn
 
 from registry.base.environment import storage_options
@@ -36,6 +37,8 @@ def main(argv: list[str]) -> NoReturn:
     stop = Stop()
     _cap_threads(max(1, (cpus or int(os.environ.get("BATCHREG_CORES", 1))) // processes))
     index = int(os.environ["BATCHREG_INDEX"])
+    # Arrow's allocator has a thread, and is safe to fork. From Python 3.15, `-W error` would make this warning fatal.
+    warnings.filterwarnings("ignore", r".*use of fork\(\)", DeprecationWarning, r"registry\.worker\.(start|keeper)$")
     gc.disable()
     # All imports come before any fork, so that the node pays for them once.
     from registry.worker.keeper import Keeper
