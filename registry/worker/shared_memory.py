@@ -44,7 +44,9 @@ class SharedMemory:
         # Whether the burst may make another call. Python has no quicker read of shared memory than this truth test.
         self.permit = ctypes.c_bool.from_buffer(self._memory, _SLOT_BYTES)
         self.output = _scratch_file()  # what calls write to stdout and stderr
-        self.stack = _scratch_file()  # what the faulthandler writes. Its lock guards TASK_END.
+        self.stack = _scratch_file()  # what the faulthandler writes
+        # Guards TASK_END. TMPDIR may be on a file system without locks, so we lock a pipe, which only Linux allows.
+        self._lock = os.pipe()[1] if sys.platform == "linux" else self.stack
         self._counted: list[Any] | None = None
         self.begin_task()
 
@@ -56,14 +58,14 @@ class SharedMemory:
     def begin_burst(self, start: int, size: int, *, is_one_call: bool = False) -> int:
         """In the child. Returns how many of these jobs are still its own to call."""
         slots = self.slots
-        fcntl.lockf(self.stack, fcntl.LOCK_EX)
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)
         size = max(0, min(size, slots[TASK_END] - start))
         if size:
             slots[CURSOR], slots[BURST_START], slots[BURST_END] = 0, start, start + size
             slots[CALL_ROWS] = size if is_one_call else 1
             slots[BURST_NUMBER] += 1
             self.permit.value = True
-        fcntl.lockf(self.stack, fcntl.LOCK_UN)
+        fcntl.lockf(self._lock, fcntl.LOCK_UN)
         return size
 
     def begin_counting(self, results: list[Any]) -> None:
@@ -72,9 +74,9 @@ class SharedMemory:
         self.slots[COUNTER] = id(results) + object.__basicsize__
 
     def end_counting(self, *, has_raised: bool) -> None:
-        fcntl.lockf(self.stack, fcntl.LOCK_EX)
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)
         self.slots[CURSOR], self.slots[COUNTER], self._counted = self.cursor - (not has_raised), 0, None
-        fcntl.lockf(self.stack, fcntl.LOCK_UN)
+        fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     @property
     def cursor(self) -> int:
@@ -87,14 +89,14 @@ class SharedMemory:
         if childs_memory is None or not slots[COUNTER]:
             return self.withdraw_permit()
         with suppress(OSError):  # the child is ending the burst, or has died
-            fcntl.lockf(self.stack, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
                 self.withdraw_permit()
                 if (address := slots[COUNTER]) and (data := os.pread(childs_memory, 8, address)):
                     count = int.from_bytes(data, sys.byteorder) - slots[COUNT_BEFORE]
                     slots[CURSOR], slots[COUNTER] = min(count, slots[BURST_END] - slots[BURST_START] - 1), 0
             finally:
-                fcntl.lockf(self.stack, fcntl.LOCK_UN)
+                fcntl.lockf(self._lock, fcntl.LOCK_UN)
 
     def shorten_task(self, keep: int) -> int:
         """In the supervisor: end the task after `keep` jobs, or as soon after as can be. Returns where it now ends.
@@ -103,16 +105,16 @@ class SharedMemory:
         """
         slots = self.slots
         try:
-            fcntl.lockf(self.stack, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a suspended child must not hold us up
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a suspended child must not hold us up
         except OSError:
             return slots[TASK_END]
         self.withdraw_permit()
-        fcntl.lockf(self.stack, fcntl.LOCK_EX)  # only so that the cursor is read after that write is seen
+        fcntl.lockf(self._lock, fcntl.LOCK_EX)  # only so that the cursor is read after that write is seen
         # The child may have seen its permit once more, and not yet moved its cursor.
         calls = BURST if slots[COUNTER] else slots[CURSOR] + 2
         begun = min(slots[BURST_END], slots[BURST_START] + calls * slots[CALL_ROWS])
         end = slots[TASK_END] = min(slots[TASK_END], max(keep, begun))
-        fcntl.lockf(self.stack, fcntl.LOCK_UN)
+        fcntl.lockf(self._lock, fcntl.LOCK_UN)
         return end
 
     def withdraw_permit(self) -> None:
