@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from registry.base.errors import RegistryError
 from registry.base.process import host
+from registry.base.threads import start_thread
 from registry.base.units import show_seconds
 
 
@@ -69,8 +70,6 @@ def run(
 def _converse(
     process: subprocess.Popen[bytes], stdin: bytes, deadline: float, stop_on: str
 ) -> tuple[int | None, bytes, bytes]:
-    import threading
-
     # `communicate` stops sending once it has timed out, so the input has a thread of its own.
     pipe, process.stdin = process.stdin, None
 
@@ -79,7 +78,8 @@ def _converse(
         with contextlib.suppress(OSError), pipe:
             pipe.write(stdin)
 
-    threading.Thread(target=send, daemon=True).start()
+    if not start_thread(send):
+        send()
     while True:
         try:
             out, err = process.communicate(timeout=0.1)

@@ -5,11 +5,11 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from registry.base.backend import Backend, Started, WorkerState
 from registry.base.errors import RegistryError, UncertainStart
+from registry.base.threads import map_in_threads
 
 from ._commands import run
 from ._environment import portable
@@ -122,8 +122,7 @@ class SSH(Backend):
             except ValueError:
                 failures[host] = f"{host}: {reply}"
 
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            list(pool.map(call, requests))
+        map_in_threads(call, requests, _CONNECTIONS)
         return {host: answers[host] for host in requests if host in answers}, failures
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from registry.base.backend import Backend, WorkerState
+from registry.base.threads import start_thread
 from registry.store.steps import Step
 from registry.store.submissions import Launch
 
@@ -44,8 +45,9 @@ class Poller:
         if is_due and not (self._thread and self._thread.is_alive()):
             self._asked = time.monotonic()
             self._interval = 2 if is_stale else min(1.5 * self._interval, 60, max(2, self._longest_interval))
-            self._thread = threading.Thread(target=self._ask, args=(launches, steps), daemon=True)
-            self._thread.start()
+            self._thread = start_thread(lambda: self._ask(launches, steps))
+            if self._thread is None:
+                self._ask(launches, steps)
         if self._thread and eager:
             self._thread.join(15)
         return self._answer

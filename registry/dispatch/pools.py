@@ -4,13 +4,13 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
 from registry.base import process
 from registry.base.config import Config, load_config
-from registry.base.errors import RegistryError
+from registry.base.errors import RegistryError, warn
+from registry.base.threads import start_thread
 from registry.base.units import to_count
 from registry.dispatch import launching, opening, stewards
 from registry.dispatch.closing import close
@@ -42,6 +42,8 @@ class WarmWorkers:
         self.store, self._watch, self._request, self._count = store, watch, request, request.workers
         self._pool: Submission | None = None
         self._keeping: threading.Thread | None = None
+        self._is_started = False
+        self._leased = 0.0
         self._released = threading.Event()
         self._lock = threading.Lock()
 
@@ -51,15 +53,17 @@ class WarmWorkers:
         return self._count * self._request.options.processes
 
     def start(self) -> None:
-        if self._keeping:
+        if self._is_started:
             raise RuntimeError("These workers have been started before. Call workers() again for new ones.")
         try:
             self._open_pool()
         except BaseException:
             self.release()
             raise
-        self._keeping = threading.Thread(target=self._keep, name="batchreg-workers", daemon=True)
-        self._keeping.start()
+        self._is_started, self._leased = True, time.monotonic()
+        self._released.clear()  # an earlier start may have been refused
+        # Without this thread, each round renews the lease, and whoever waits for it replaces the workers.
+        self._keeping = start_thread(self._keep, "batchreg-workers")
         # The first `map` would import it anyway, but after freezing. NumPy's warning filters would then be new in the
         # second round, and for changed settings each worker starts a new calling process.
         import pyarrow  # noqa: F401
@@ -88,6 +92,8 @@ class WarmWorkers:
         if config.unattended:  # this process looks after the rounds, until `release` leaves stewards for the last ones
             config = replace(config, unattended=None)
         request = make_request(config, {**options, "backend": own.backend, "workers": self._count})
+        if not self._keeping and not self._released.is_set():
+            self._renew_lease()
         return replace(
             request,
             options=replace(request.options, resources=own.options.resources, lost_after=own.options.lost_after),
@@ -97,14 +103,23 @@ class WarmWorkers:
 
     def _keep(self) -> None:
         """Renew the lease, and replace the workers that end, also between rounds."""
-        lease_every, leased = self._request.options.lost_after / 3, time.monotonic()
-        while not self._released.wait(min(1, lease_every / 2)):
+        has_warned = False
+        while not self._released.wait(min(1, self._request.options.lost_after / 6)):
             assert self._pool
-            with suppress(RegistryError, OSError):  # whoever waits meets the same trouble, and reports it
-                if time.monotonic() - leased > lease_every:
-                    write_lease(self.store.files, self._pool.id)
-                    leased = time.monotonic()
+            try:
+                self._renew_lease()
                 self._watch.keep_warm(self._pool.id)
+            except (RegistryError, OSError):
+                pass  # whoever waits meets the same trouble, and reports it
+            except Exception as error:
+                if not has_warned:
+                    warn(f"Looking after the warm workers failed, and will be tried again: {error!r}")
+                has_warned = True
+
+    def _renew_lease(self) -> None:
+        if self._pool and time.monotonic() - self._leased > self._request.options.lost_after / 3:
+            write_lease(self.store.files, self._pool.id)
+            self._leased = time.monotonic()
 
     def release(self) -> None:
         """The workers finish what was submitted, and end. It does not wait for that."""

@@ -7,10 +7,10 @@ not read, the recorded CRC stands in for its bytes. Headers and footer are alway
 import functools
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, NamedTuple
 
 from registry.base.process import usable_cores
+from registry.base.threads import map_in_threads
 from registry.store.files import FileRef, Files
 from registry.values.names import parse_column
 
@@ -45,20 +45,16 @@ def check_files(files: Files, refs: Sequence[FileRef], read_columns: Collection[
         with files.needed(ref["path"]):
             return files.retrying("read", ref["path"], read)
 
-    pool = ThreadPoolExecutor(min(8, 2 * usable_cores()) if files.folder else 16)
-    try:
-        begun = [
-            (ref, [(stretch, pool.submit(checksum, ref, stretch)) for stretch in stretches])
-            for ref, stretches in zip(refs, pool.map(stretches_of, refs), strict=True)
-        ]
-        for ref, parts in begun:
-            crc = 0
-            for stretch, future in parts:
-                crc = _combine(crc, future.result(), stretch.stop - stretch.start)
-            if crc != ref["crc32"]:
-                files.check(ref)  # which reads it all, and says what is wrong
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = min(8, 2 * usable_cores()) if files.folder else 16
+    planned = list(zip(refs, map_in_threads(stretches_of, refs, threads), strict=True))
+    parts = [(ref, stretch) for ref, stretches in planned for stretch in stretches]
+    checksums = iter(map_in_threads(lambda part: checksum(*part), parts, threads))
+    for ref, stretches in planned:
+        crc = 0
+        for stretch in stretches:
+            crc = _combine(crc, next(checksums), stretch.stop - stretch.start)
+        if crc != ref["crc32"]:
+            files.check(ref)  # which reads it all, and says what is wrong
 
 
 def _unread(files: Files, ref: FileRef, read_columns: Collection[str] | None) -> list[_Stretch]:

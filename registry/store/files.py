@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import IO, Any, NamedTuple, TypedDict, TypeVar
 
 from registry.base.errors import StorageError, damaged
+from registry.base.threads import map_in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,6 +64,7 @@ class Files(ABC):
     url: str  # where the registry is; holds no password
     folder: str | None = None  # the same as a local path, if it is one
     runs_jobs = True  # `create` has exactly one winner
+    is_proven_exclusive = False  # a probe has shown that
     retry_waits: tuple[float, ...] = ()
 
     @abstractmethod
@@ -219,15 +221,7 @@ def side_by_side(action: Callable[[T], R], items: Iterable[T], threads: int = 16
     work, done, began = list(items), list[R](), time.monotonic()
     while len(done) < len(work) and (len(work) - len(done) < 4 or time.monotonic() - began < 0.002 + 0.001 * len(done)):
         done.append(action(work[len(done)]))
-    if len(done) == len(work):
-        return done
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return done + list(pool.map(action, work[len(done) :]))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return done + map_in_threads(action, work[len(done) :], threads)
 
 
 def random_name() -> str:

@@ -138,6 +138,8 @@ class Log:
         return self._publish(state, commit)
 
     def _publish(self, state: State, commit: Commit) -> State | None:
+        if self._files.folder is None:  # it may be a copy, or be reached through another gateway than its maker's
+            check_exclusive_create(self._files)
         data = document(replace(commit, time=time.time(), token=random_name()).to_json())
         # As others will read it; and first, so that a commit which can't be applied is never published.
         commit = commit_from_json(state.number + 1, json.loads(data)["body"])
@@ -168,3 +170,20 @@ class Log:
         self._state = state
         if isinstance(commit, CleanCommit):
             self._cleans[state.number] = set(commit.files)
+
+
+def check_exclusive_create(files: Files) -> None:
+    """Everything rests on this, and some S3 clones and mounts only pretend. It is probed until it passes once."""
+    if files.is_proven_exclusive:
+        return
+    probe = f"{layout.MARKER}.{random_name()}.tmp"
+    try:
+        sound = files.create(probe, b"first") and not files.create(probe, b"second") and files.read(probe) == b"first"
+    finally:
+        files.delete(probe)
+    if not sound:
+        raise RegistryError(
+            f"{files.url} lets two writers both create one file, so jobs can't run there safely. It can only hold a "
+            "copy to read. Use a POSIX file system, or an S3 store with conditional put (If-None-Match)."
+        )
+    files.is_proven_exclusive = True

@@ -12,7 +12,7 @@ from registry.store.commits import Commit
 from registry.store.files import Files, random_name
 from registry.store.ids import IdSet
 from registry.store.locations import open_files
-from registry.store.log import Log
+from registry.store.log import Log, check_exclusive_create
 from registry.store.marker import FORMAT, Marker, read_marker
 from registry.store.objects import Objects
 from registry.store.snapshot import Run, Snapshot
@@ -80,6 +80,8 @@ class Store:
             raise RegistryError(
                 f"Can't {action}: {self.files.url} can only be read and copied to. Copy it to a folder."
             )
+        if self.files.folder is None:
+            check_exclusive_create(self.files)  # as the first commit would, but before any upload or launch
 
     def jobs_holding_format_1(self) -> IdSet:
         """Those that release one's workers are queued for or running. While there are any, the upgrade must wait."""
@@ -138,17 +140,3 @@ class Store:
 
 def foreign_names(files: Files) -> list[str]:
     return sorted(name for name in files.list("") if not _HARMLESS.fullmatch(name))
-
-
-def check_exclusive_create(files: Files) -> None:
-    """Everything rests on this, and some S3 clones and mounts only pretend."""
-    probe = f"{layout.MARKER}.{random_name()}.tmp"
-    try:
-        sound = files.create(probe, b"first") and not files.create(probe, b"second") and files.read(probe) == b"first"
-    finally:
-        files.delete(probe)
-    if not sound:
-        raise RegistryError(
-            f"{files.url} lets two writers both create one file, so jobs can't run there safely. "
-            "Use a POSIX file system, or an S3 store with conditional put (If-None-Match)."
-        )
