@@ -25,12 +25,9 @@ from registry.freezing.live_code import LiveCode
 from registry.freezing.local_modules import local_modules
 from registry.freezing.module_state import Assignment, assignments_of, changed_constants
 from registry.freezing.object_store import ObjectStore
-from registry.freezing.reach import Reach, label_of
+from registry.freezing.reach import NAMED_BY_ARGUMENT, Reach, label_of
 from registry.freezing.sources import ModuleSource, assignment, definitions
 from registry.freezing.syntax import command_text, is_edited, read_source, source_of, tree_digest
-
-# Ends the label of a part that some rows need and others don't. Two versions differ in it only if both have it.
-NAMED_BY_ARGUMENT = " (named by an argument)"
 
 
 @dataclass(frozen=True)
@@ -210,6 +207,16 @@ def _filled_modules(modules: dict[str, ModuleSource], functions: list[FunctionTy
     return filled
 
 
+def _is_inside_library(label: str, walk: Walk) -> bool:
+    """Whether a label of the walk's is a name that the user never gave."""
+    if label.startswith(("global ", "const ", "helper ", "class ", "function ", "argument ")):
+        return False
+    if " of " not in label:  # an attribute of a class, which a library may have made on demand
+        written = (cls for cls in walk.classes if origins.is_user_module(sys.modules.get(cls.__module__)))
+        return not any(label.startswith(f"attribute {cls.__name__}.") for cls in written)
+    return not any(label.endswith(f" {function.__name__}") for function in walk.functions)
+
+
 def _dump(bundle: Bundle, walk: Walk, payload: tuple[Any, ...], assignments: list[Assignment]) -> None:
     code_like = (FunctionType, type, functools.partial, MethodType, byvalue.CACHED, staticmethod, classmethod)
     for label, value, size in walk.held:
@@ -219,7 +226,9 @@ def _dump(bundle: Bundle, walk: Walk, payload: tuple[Any, ...], assignments: lis
         bundle.dump(payload, [*(item.value for item in assignments), *(value for _, value, _ in walk.held)])
     except Exception as error:
         # Data first, and the innermost first: a function fails only because of what it holds.
-        suspects = sorted(walk.held, key=lambda held: isinstance(held[1], code_like))
+        suspects = sorted(
+            walk.held, key=lambda held: (_is_inside_library(held[0], walk), isinstance(held[1], code_like))
+        )
         failing = (label for label, value, _ in suspects if type(value) not in SCALARS and bundle.problem(value))
         raise TypeError(
             f"The {next(failing, 'function')} can't be pickled, so workers can't get it: {error}. "

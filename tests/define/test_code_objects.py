@@ -40,6 +40,29 @@ except ChangedError as error:
     assert "What changed: SymPy function g (its assumptions)." in script(text, "positive")
 
 
+def test_a_unit_registry_works_from_a_module_and_is_otherwise_refused_by_name():
+    pytest.importorskip("pint")
+    units = "import pint\nureg = pint.UnitRegistry()\nureg.define('dog = 7 * m')\npint.set_application_registry(ureg)"
+    write_script(units, "units.py")
+    text = """
+import pint
+from units import ureg
+own = pint.UnitRegistry()
+def speed(length):
+    return (length / (2 * ureg.Msecond)).to("m/Ms")
+jobs = reg.map(speed, [2 * ureg.dog, 3 * ureg.km])
+print(jobs.status().new, run(jobs) == [7 * ureg("m/Ms"), 1500 * ureg("m/Ms")])
+for fn, const in [(lambda x: own.m, {}), (lambda x, given: 0, {"given": [own]}), (lambda x, u=own: 0, {})]:
+    try:
+        reg.map(fn, [1], const=const, name="other")
+    except TypeError as error:
+        print(str(error).partition(" can't be pickled")[0])
+"""
+    refusals = ["The global own", "The const given", "The default 0 of <lambda>"]
+    assert script(text).splitlines() == ["2 True", *refusals]
+    assert script(text).splitlines() == ["0 True", *refusals]
+
+
 def test_a_waiting_job_keeps_the_globals_of_its_formula_when_another_process_maps():
     text = """
 import pandas as pd
