@@ -1,9 +1,10 @@
 """Which jobs a Registry or a Jobs stands for."""
 
 from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from registry.base.errors import ChangedError, IncompleteError
+from registry.base.errors import ChangedError, IncompleteError, with_fit_errors
 from registry.dispatch.watch import Watch
 from registry.store.ids import IdSet
 from registry.store.snapshot import Snapshot
@@ -23,6 +24,11 @@ class Scope:
     _followed: Mapping[str, str] = {}
     _is_whole = True  # it is the registry, so a stage that waits only leaves it smaller
     _map_names: tuple[str, ...] | None = None
+
+    def __init_subclass__(cls) -> None:
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, FunctionType) and not name.startswith("_"):
+                setattr(cls, name, with_fit_errors(member))
 
     @property
     def _ids(self) -> IdSet | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from registry.api.completions import Completions
+from registry.base import secrets
 from registry.base.errors import QueryError
 from registry.base.units import to_count, to_flag
 from registry.store.ids import IdSet
@@ -48,6 +49,7 @@ class Selection(Completions):
             raise QueryError("A stage's query can't read `jobs`, which changes as they run. Read `results` or a map.")
         keys = (by,) if isinstance(by, str) else tuple(by or ())
         tables = tuple(name for name in parsed.table_names if name.lower() != "results")
+        query, keys = secrets.conceal((query, keys))
         stored = StoredQuery(
             query, keys, stored_params(params) if params else "", to_flag(partial, "partial"), tables=tables
         )

@@ -1,18 +1,54 @@
 """Our errors, and the words that several of them share."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from registry.base import secrets
+from registry.base.terminal import harmless
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def fit_to_show(message: str) -> str:
+    """Every error and warning of ours passes through here, so that none shows a secret or acts on a terminal."""
+    return harmless(secrets.hide(message))
+
+
+def _fit_arguments(error: Exception) -> None:
+    error.args = tuple(fit_to_show(each) if isinstance(each, str) else each for each in error.args)
+
+
+def with_fit_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a public method: the built-in errors that we raise for a wrong argument are made fit to show too."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            stack = error.__traceback__
+            while stack and stack.tb_next:
+                stack = stack.tb_next
+            if stack and stack.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+                _fit_arguments(error)
+            raise
+
+    return call
 
 
 class RegistryError(Exception):
     """Something went wrong that is not a wrong argument. The message says what, where and what to do."""
 
     __module__ = "registry"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        _fit_arguments(self)
 
 
 class ChangedError(RegistryError):
@@ -69,4 +105,4 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(fit_to_show(message), stacklevel=level)

@@ -15,7 +15,7 @@ from registry.base.units import show_count
 from registry.inputs.arguments import ArgumentSource, keys_source
 from registry.store import layout
 from registry.store.files import Files
-from registry.store.ids import MAX_JOBS
+from registry.store.ids import MAX_JOBS, IdSet
 from registry.store.locations import open_files
 from registry.store.maps import Axis, Map
 from registry.store.store import Store
@@ -95,8 +95,22 @@ class CallRows:
     def published(self, axis: Axis, map_: Map) -> Axis:
         """One of its axes, with its files copied to the registry."""
         files = self.store.files
+        self.refuse_secrets([axis])
         refs = (files.receive(layout.new_jobs_file(map_.number), self.files.checked_blocks(ref)) for ref in axis.files)
         return replace(axis, files=tuple(refs))
+
+    def refuse_secrets(self, axes: Sequence[Axis], new: IdSet | None = None) -> None:
+        """Of all rows, or of the `new` ones: an earlier release may have stored the others."""
+        from registry.define.staging import refuse_secrets
+        from registry.store.parquet import ParquetReader
+
+        readers = (ParquetReader(self.files, ref) for axis in axes for ref in axis.files)
+        try:
+            refuse_secrets(reader.read(group) for reader in readers for group in range(len(reader)))
+        except ValueError:
+            if new is None:
+                raise
+            refuse_secrets(self.numbered.only(new).tables())
 
     def keep(self, paths: Iterable[str]) -> None:
         """A commit may name these."""

@@ -39,6 +39,8 @@ def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows, on_chang
         from registry.define.placing import Placement
 
         placement = Placement(rows.numbered, files, map_, next_id, rows.config)
+        if placement.missing:
+            rows.refuse_secrets(rows.axes, placement.missing)
         commit, is_current = with_placement(commit, files, snapshot, map_, placement, rows.split, on_change)
         named = placement.write_input()
     rows.keep(commit.paths())

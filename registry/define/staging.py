@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from registry.base import secrets
 from registry.inputs.arguments import ArgumentSource, BadValue, Cells, Columns
 from registry.store.arguments import REPEAT, ROW
 from registry.store.files import Files, random_name
@@ -19,6 +20,7 @@ from registry.values.cells import PLAIN_TAGS, CellWriter
 from registry.values.exact_tables import objects_in
 from registry.values.foreign import column_cells, slice_column
 from registry.values.names import ARGUMENT, IDENTITY, by_name, is_fields, named, parse_column
+from registry.values.secret_cells import find_secret, refusal
 
 _BLOCK_ROWS = 1 << 16
 _BLOCK_BYTES = 8 << 20
@@ -110,6 +112,13 @@ def _refusal(name: str, position: int, error: BaseException | None) -> Exception
         f"The value of {name!r} at position {position} can't be stored: {cause}. Nothing was registered. "
         "Pass something that can be pickled, such as a path in place of an open file."
     )
+
+
+def refuse_secrets(tables: Iterable[pa.Table]) -> None:
+    for table in tables if secrets.current() else ():
+        if found := find_secret(table):
+            column = parse_column(found[0])
+            raise refusal(f"The argument {column.name if column else found[0]!r}", found[1])
 
 
 def write_axis(tables: Iterable[pa.Table], files: Files, new_path: Callable[[], str]) -> Axis:

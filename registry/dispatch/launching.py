@@ -5,17 +5,19 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from shlex import join, quote
 from typing import Any
 
 import registry.worker
+from registry.base import secrets
 from registry.base.backend import Backend, describe_backend, restore_backend, start_workers
 from registry.base.environment import STORAGE_OPTIONS
 from registry.base.errors import RegistryError, UncertainStart
 from registry.base.resources import at_levels
+from registry.base.revealing import reveal, revealing_line
 from registry.freezing.origins import PYTHON
 from registry.store import layout
 from registry.store.beats import START_FAILED
@@ -31,7 +33,7 @@ _starting: set[tuple[str, float]] = set()
 
 def describe(backend: Backend) -> dict[str, Any]:
     """The backend as the log holds it. This process can restore it from then on, whatever its class."""
-    record = describe_backend(backend)
+    record: dict[str, Any] = secrets.conceal(describe_backend(backend))
     learn_class(record["class"], type(backend))
     return record
 
@@ -41,6 +43,7 @@ def learn_class(name: str, backend_class: type[Backend]) -> None:
 
 
 def restore(record: Mapping[str, Any]) -> Backend:
+    record = reveal(dict(record))
     known = _classes.get(record["class"])
     return known(*record["args"], **record["options"]) if known else restore_backend(record)
 
@@ -100,14 +103,30 @@ def worker_command(store: Store, submission: Submission, commit: int) -> list[st
     lines += [
         f"trap {quote(report + '; exit 2')} EXIT",
         f"cd {quote(code['folder'])} 2>/dev/null",
-        "set -e",
-        *resources.get("setup", ()),
-        "set +e",
+        *_setup_lines(resources.get("setup", ()), report),
         f'export BATCHREG_COMMIT={commit} BATCHREG_SETUP_SECONDS="${{SECONDS:-0}}"',
         "shopt -s execfail 2>/dev/null",
         f"exec {join([*python, *map(str, arguments)])}",
     ]
     return shell_command(lines)
+
+
+def _setup_lines(setup: Sequence[str], report: str) -> list[str]:
+    """`report` is what the shell does if one fails."""
+    lines = ["set -e", *map(revealing_line, setup), "set +e"]
+    if not setup or not secrets.current():
+        return lines
+    # They may print a secret, as `set -x` and `env` do. So their output reaches the log when they end, by a filter.
+    hide = join([sys.executable, "-I", "-S", secrets.__file__])
+    show = f'exec >&9 2>&9 9>&-; {hide} <"$batchreg_output"; rm -f "$batchreg_output"'
+    return [
+        'batchreg_output="$(mktemp || mktemp /tmp/batchreg.XXXXXX)"',
+        'exec 9>&1 >>"$batchreg_output" 2>&1',
+        f"trap {quote(f'batchreg_code=$?; set +e; {show}; (exit $batchreg_code); {report}; exit 2')} EXIT",
+        *lines,
+        show,
+        f"trap {quote(report + '; exit 2')} EXIT",
+    ]
 
 
 def here() -> str:
@@ -146,10 +165,10 @@ def start(store: Store, submission: Submission, commit: int) -> Launch:
         worker_command(store, submission, commit),
         launch.count,
         name=submission.name,
-        resources=at_levels(submission.options.resources, launch.resource_levels),
+        resources=reveal(at_levels(submission.options.resources, launch.resource_levels)),
         environment=environment_for(store),
     )
-    return replace(launch, ids=list(started), refusal=started.refusal)
+    return replace(launch, ids=list(started), refusal=secrets.hide(started.refusal))
 
 
 def record(store: Store, submission: Submission, launch: Launch) -> None:
@@ -182,7 +201,7 @@ def add_workers(store: Store, seen: Submission, launch: Launch) -> Launch | None
         except UncertainStart:
             return launch
         except Exception as error:
-            started = replace(launch, ids=[], refusal=str(error))
+            started = replace(launch, ids=[], refusal=secrets.hide(str(error)))
         if launch.workers > seen.workers:  # what the scheduler won't add now, it is not asked for again and again
             refused = launch.count - len(started.ids or ())
             started = replace(started, workers=max(seen.workers, launch.workers - refused))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from registry.base import secrets
 from registry.base.backend import Backend, backend_named
 from registry.base.config import Config
 from registry.base.errors import suggest
@@ -73,7 +74,7 @@ def make_request(config: Config, given: Mapping[str, Any]) -> Request:
         workers = min(workers or config.max_workers, config.max_workers)
     return Request(
         backend,
-        Options(resources, **settings, **site),
+        Options(secrets.conceal(resources), **settings, **site),
         checked.get("chunks"),
         checked.get("chunk_size"),
         checked.get("cost"),

@@ -11,10 +11,11 @@ from functools import cache
 from shlex import join, quote
 from typing import Any
 
-from registry.base import process
+from registry.base import process, secrets
 from registry.base.backend import Backend, backend_named, start_workers
 from registry.base.errors import RegistryError, StorageError, UncertainStart, warn
 from registry.base.resources import at_levels
+from registry.base.revealing import reveal
 from registry.dispatch import launching
 from registry.dispatch.health import is_gone, is_waiting
 from registry.dispatch.monitor import with_log
@@ -173,7 +174,7 @@ def _start(store: Store, state: State, steward: Steward, backend: Backend, worke
         except UncertainStart:
             break
         except (RegistryError, ValueError) as error:
-            steward = replace(steward, problem=str(error))
+            steward = replace(steward, problem=secrets.hide(str(error)))
     return steward
 
 
@@ -194,7 +195,7 @@ def queue(store: Store, state: State, steward: Steward, backend: Backend, delay:
         _command(store, steward),
         after=[state.submissions[submission.crew].name] if submission else [],
         name=steward.name,
-        resources=steward.resources,
+        resources=reveal(steward.resources),
         environment=_environment(store, backend),
         delay=delay,
     )

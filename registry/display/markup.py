@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from registry.base.terminal import harmless
+from registry.base.errors import fit_to_show
 
 _LONGEST_TEXT = 300
 
@@ -19,7 +19,7 @@ def clip(text: str, longest: int) -> str:
 
 
 def escaped(text: str, longest: int = _LONGEST_TEXT) -> Markup:
-    return text if isinstance(text, Markup) else Markup(escape(clip(harmless(text), longest)))
+    return text if isinstance(text, Markup) else Markup(escape(clip(fit_to_show(text), longest)))
 
 
 def joined(parts: Iterable[str]) -> Markup:

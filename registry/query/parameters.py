@@ -8,6 +8,8 @@ from decimal import Decimal
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from registry.base import secrets
+from registry.base.revealing import reveal
 from registry.values.identity import identity, python_scalar
 
 Params = list[Any] | dict[str, Any] | None
@@ -54,7 +56,7 @@ def bindable(value: Any) -> Any:
 
 def stored_params(params: Any) -> str:
     """As text that is the same for equal params."""
-    checked = checked_params(params)
+    checked = secrets.conceal(checked_params(params))
     if isinstance(checked, dict):
         return json.dumps({name: _to_json(value) for name, value in checked.items()}, sort_keys=True)
     return json.dumps(checked and list(map(_to_json, checked)))
@@ -63,8 +65,8 @@ def stored_params(params: Any) -> str:
 def restored_params(stored: str) -> Params:
     params = json.loads(stored)
     if isinstance(params, dict):
-        return {name: _from_json(value) for name, value in params.items()}
-    return None if params is None else list(map(_from_json, params))
+        return {name: reveal(_from_json(value)) for name, value in params.items()}
+    return None if params is None else [reveal(_from_json(value)) for value in params]
 
 
 def _to_json(value: Any) -> Any:
@@ -85,8 +87,8 @@ def _to_json(value: Any) -> Any:
     if kind in (bytes, Decimal):
         return [kind.__name__, value.hex() if kind is bytes else str(value)]
     if isinstance(value, PurePath):
-        return str(value)
-    return ["object", [identity(value).hex(), _plain_value(value)]]
+        return secrets.conceal(str(value))
+    return ["object", [identity(value).hex(), secrets.conceal(_plain_value(value))]]
 
 
 def _plain_value(value: Any) -> Any:
@@ -105,7 +107,7 @@ def _from_json(stored: Any) -> Any:
     if kind == "dict":
         return {key: _from_json(item) for key, item in content.items()}
     if kind == "object":
-        return StoredObject(bytes.fromhex(content[0]), content[1])
+        return StoredObject(bytes.fromhex(content[0]), reveal(content[1]))
     if kind == "timedelta":
         return dt.timedelta(microseconds=content)
     if kind in _ISO:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from registry.base import secrets
 from registry.base.config import load_config
 from registry.base.errors import RegistryError, StorageError
 from registry.dispatch import submitting
@@ -105,7 +106,11 @@ def _in_turn(store: Store, name: str) -> Iterator[None]:
 def _block(store: Store, stage: StageState, held: Held, error: Exception) -> None:
     def decide(state: State) -> HoldCommit | None:
         is_ours = _is_held(state, stage.name, held)
-        return HoldCommit((stage.name,), replace(held, error=str(error), error_read=stage.read)) if is_ours else None
+        return (
+            HoldCommit((stage.name,), replace(held, error=secrets.hide(str(error)), error_read=stage.read))
+            if is_ours
+            else None
+        )
 
     store.log.commit(decide)
 

@@ -10,6 +10,7 @@ from itertools import chain, pairwise
 import pyarrow as pa
 
 from registry.base.errors import QueryError
+from registry.base.revealing import reveal
 from registry.define.call_rows import CallRows
 from registry.inputs.arguments import Cells, Columns, answer_columns, streamed
 from registry.query.exact import exact_rows
@@ -30,7 +31,8 @@ Block = tuple[pa.Table, CellsByName]
 
 
 def parsed(session: Session, query: StoredQuery) -> ParsedQuery:
-    return ParsedQuery(session, query.sql, list(query.by), restored_params(query.params) if query.params else None)
+    params = restored_params(query.params) if query.params else None
+    return ParsedQuery(session, reveal(query.sql), reveal(list(query.by)), params)
 
 
 class Answerer:

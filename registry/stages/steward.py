@@ -11,7 +11,7 @@ import traceback
 from dataclasses import replace
 
 from registry.base.environment import storage_options
-from registry.base.errors import RegistryError, UncertainStart
+from registry.base.errors import RegistryError, UncertainStart, fit_to_show
 from registry.dispatch import launching, stewards
 from registry.dispatch.health import Health, is_gone, is_waiting
 from registry.dispatch.watch import Observation, Upcoming, Watch, nap, pause_after
@@ -33,8 +33,8 @@ def main(root: str, key: str, token: str) -> None:
             stewards.load_own_backend(steward)
             look_after(store, steward)
         except Exception as error:
-            traceback.print_exc()
-            stewards.record(store, steward, replace(steward, problem=str(error) or type(error).__name__))
+            sys.stderr.write(fit_to_show(traceback.format_exc()))
+            stewards.record(store, steward, replace(steward, problem=fit_to_show(str(error)) or type(error).__name__))
             sys.exit(1)
 
 

@@ -16,6 +16,7 @@ from registry.base.errors import StorageError, damaged
 from registry.store.files import Bytes, FileRef, Files, Writer, random_name
 from registry.store.objects import Objects
 from registry.values.exact_tables import as_table
+from registry.values.secret_cells import find_secret, refusal
 
 FILE_BYTES = 1 << 30
 
@@ -50,6 +51,8 @@ class GroupWriter:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(block, self._schema, options=options) as stream:
             for table in tables:
+                if found := find_secret(table):
+                    raise refusal("The table of the groups", found[1])
                 stream.write_table(table)
         shared = json.dumps({**block.ref, "offset": offset, "kind": self._kind}, separators=(",", ":"))[:-1]
         places, start = [], 0

@@ -19,7 +19,7 @@ from registry.store.summed import Summed, union_of
 
 # The additions to format 2 that this version knows. The first commit that needs one names it, and a reader that does
 # not know it then refuses the registry, even from a checkpoint. So an addition needs no new format.
-FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset({"secrets"})
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import CodeType, TracebackType
 from typing import Any
 
+from registry.base import secrets
 from registry.base.units import show_bytes, show_seconds
 from registry.values.cells import ATOMS
 from registry.worker.messages import EndCause, Ending, Failure
@@ -86,13 +87,14 @@ def _captured_output(error: BaseException | None, seen: set[int]) -> Iterator[st
         if isinstance(output, str | bytes) and output:
             end = output[-_LONGEST_OUTPUT:]
             text = end if isinstance(end, str) else end.decode(errors="backslashreplace")
+            text = secrets.current().hide_in_excerpt(text)
             heading = "The captured" if len(end) == len(output) else "The end of the captured"
             yield f"{heading} {stream} of this {type(error).__name__}:\n{text.rstrip()}\n"
 
 
 def _pickled(error: BaseException) -> bytes:
     """Without the parts that are large or can't be pickled. Empty if even that fails."""
-    from registry.freezing import exceptions, pickles
+    from registry.freezing import exceptions, pickled_secrets, pickles
 
     with suppress(BaseException):
         if exceptions.is_plain(error) and not vars(error) and ATOMS.issuperset(map(type, error.args)):
@@ -100,11 +102,11 @@ def _pickled(error: BaseException) -> bytes:
         else:
             data = pickles.dumps(error)
         if len(data) <= _LARGEST_EXCEPTION:
-            return data
+            return pickled_secrets.hidden(data)
     with suppress(BaseException):
         data = pickles.dumps(exceptions.in_part(error, _part_or_text))
         if len(data) <= _LARGEST_EXCEPTION:
-            return data
+            return pickled_secrets.hidden(data)
     return b""
 
 
@@ -157,6 +159,8 @@ def _place(innermost_first: list[tuple[str, int, str]]) -> str:
 
 
 def clip(text: str, longest: int) -> str:
+    """As it is stored: without secrets, of bounded length, and valid UTF-8."""
+    text = secrets.hide(text)
     if len(text) > longest:
         text = f"{text[: longest // 2]} [... {len(text) - longest:,} characters left out ...] {text[-longest // 2 :]}"
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -16,7 +16,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from registry.base import process
+from registry.base import process, secrets
 from registry.worker.child.output import bound_output
 from registry.worker.child.serving import STACK_SIGNAL, serve
 from registry.worker.messages import Channel, EndCause, Ending, Kill, Setup
@@ -89,7 +89,7 @@ def _keep(control: Channel, shared: SharedMemory) -> NoReturn:
     except ConnectionError:
         code = 0
     except BaseException:
-        traceback.print_exc()
+        sys.stderr.write(secrets.hide(traceback.format_exc()))
     finally:
         os._exit(code)
 

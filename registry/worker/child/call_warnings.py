@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from registry.base import secrets
 from registry.worker import failures
 from registry.worker.child.output import Output
 from registry.worker.shared_memory import BURST_END, BURST_START, CALL_ROWS, IN_BURST, SharedMemory
@@ -64,7 +65,7 @@ class CallWarnings:
         if is_among_quick and len(given) < 10 and not is_repeat and self._goes_to_log_start():
             # Printing would end the burst, which costs a quick call many times its own time.
             self._shown.add(key)
-            shown = warnings.formatwarning(message, category, filename, lineno)
+            shown = secrets.hide(warnings.formatwarning(message, category, filename, lineno))
             self._unprinted[call] = self._unprinted.get(call, "") + shown
             return _forget_shown()
         self._shared.withdraw_permit()  # Python now remembers this warning, so no other call may follow

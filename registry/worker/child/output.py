@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from registry.base import secrets
 from registry.worker.shared_memory import OUTPUT_CUT, SharedMemory
 
 KEPT = 32 << 10  # bytes of a call's log, at each end
@@ -21,6 +22,7 @@ class Output:
     def __init__(self, shared: SharedMemory, *, enabled: bool) -> None:
         self._shared, self._enabled = shared, enabled
         self._pid = os.getpid()
+        self.is_captured = False  # until it is, what is printed goes straight to the worker's own log
         self.was_native = False  # whether what was last collected began outside Python's streams
         self._mark: int | None = None  # how much there was when Python first wrote in this burst
         sys.stdin, sys.stdout, sys.stderr = (
@@ -41,6 +43,7 @@ class Output:
         os.dup2(target, 1)
         os.dup2(target, 2)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self.is_captured = True
         self._mark = None
 
     def before_write(self) -> None:
@@ -89,6 +92,9 @@ class _Stream(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._output.before_write()
+        if not self._output.is_captured:
+            os.write(self._descriptor, secrets.hide(bytes(data)))
+            return memoryview(data).nbytes
         return os.write(self._descriptor, data)
 
 
@@ -120,6 +126,7 @@ def _size(shared: SharedMemory) -> int:
 
 def _read(shared: SharedMemory, start: int, stop: int, kept: int) -> bytes:
     if stop - start <= 2 * kept:
-        return os.pread(shared.output, max(0, stop - start), start)
+        return secrets.hide(os.pread(shared.output, max(0, stop - start), start))
     note = f"\n[... {stop - start - 2 * kept + shared.slots[OUTPUT_CUT]:,} bytes left out ...]\n".encode()
-    return os.pread(shared.output, kept, start) + note + os.pread(shared.output, kept, stop - kept)
+    head, tail = os.pread(shared.output, kept, start), os.pread(shared.output, kept, stop - kept)
+    return note.join(map(secrets.current().hide_in_excerpt, (head, tail)))

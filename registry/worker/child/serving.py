@@ -14,6 +14,7 @@ import traceback
 from bisect import bisect_left
 from typing import NoReturn
 
+from registry.base import secrets
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, StorageError
 from registry.freezing.thaw import apply_script_settings, check_python, thaw
@@ -50,7 +51,7 @@ def serve(channel: Channel, shared: SharedMemory, setup: Setup) -> NoReturn:
     except ConnectionError:
         pass
     except BaseException as error:
-        text = str(error) if isinstance(error, RegistryError) else traceback.format_exc()
+        text = str(error) if isinstance(error, RegistryError) else secrets.hide(traceback.format_exc())
         channel.send(GaveUp(text, error.errno if isinstance(error, StorageError) else None))
     atexit._run_exitfuncs()
     os._exit(0)
