@@ -31,7 +31,7 @@ def _read_table(given: str) -> tuple[str, "pa.Table"]:
     name, _, file = given.partition("=")
     if not name or not file:
         raise click.BadParameter(f"give a name and a file, as in genes=genes.csv, not {given!r}")
-    return name, table_of_blocks(read_parameters(file, ()))
+    return name, table_of_blocks(read_parameters(file, (), keep_row_names=True))
 
 
 @click.command()

@@ -67,10 +67,7 @@ class MapCall:
         self.signature = Signature.of(fn, list(const))
         self.name, self.on_change, self._repeats = _checked_name(fn, name), on_change, repeats
         self.groups = args[0] if len(args) == 1 and isinstance(args[0], Groups) else None
-        as_written = hasattr(type(fn), "_takes_cells_as_written")
-        call, self.sources = (
-            ("group", []) if self.groups else read_arguments(args, self.signature, as_written=as_written)
-        )
+        call, self.sources = ("group", []) if self.groups else read_arguments(args, fn, self.signature)
         self.const_queries = {key: value for key, value in const.items() if isinstance(value, Query)}
         names = self.groups.by if self.groups else [name for source in self.sources for name in source.names]
         is_open = any(source.query for source in self.sources)  # the query's columns will be arguments too

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from registry.inputs.signature import Signature
+from registry.inputs.signature import Signature, defaults_of
 from registry.inputs.specs import Grid, Groups, Rows
 from registry.inputs.stage_query import Query
 from registry.store.ids import MAX_JOBS
@@ -51,12 +51,14 @@ class BadValue(Exception):
         self.name, self.offset = name, offset
 
 
-def read_arguments(args: Sequence[Any], signature: Signature, *, as_written: bool) -> tuple[str, list[ArgumentSource]]:
-    """How the function is called, and the axes. `as_written` is for the cells of a parameter file."""
+def read_arguments(
+    args: Sequence[Any], fn: Callable[..., Any], signature: Signature
+) -> tuple[str, list[ArgumentSource]]:
+    """How the function is called, and the axes."""
     if not args:
         raise TypeError("map needs arguments to call the function with, as in map(fn, range(100))")
     if len(args) == 1 and (isinstance(args[0], Grid) or _is_table(args[0])):
-        return "keyword", _axes(args[0], signature, as_written)
+        return "keyword", _axes(args[0], fn, signature)
     if any(isinstance(arg, Grid | Groups | Rows | Mapping) or _is_table(arg) for arg in args):
         raise TypeError("A table, grid, rows or groups must be map's only argument. Shared values go in const=.")
     return "positional", [_columns(dict(zip(signature.positional_names(len(args)), args, strict=True)))]
@@ -100,9 +102,9 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, Rows | Query | Mapping | str | os.PathLike) or bool(frame_kind(value)) or is_answer(value)
 
 
-def _axes(value: Any, signature: Signature, as_written: bool) -> list[ArgumentSource]:
+def _axes(value: Any, fn: Callable[..., Any], signature: Signature) -> list[ArgumentSource]:
     if isinstance(value, Grid):
-        axes = [axis for table in value.tables for axis in _axes(table, signature, as_written)]
+        axes = [axis for table in value.tables for axis in _axes(table, fn, signature)]
         return axes + [_columns({name: values}) for name, values in value.axes.items()]
     if isinstance(value, Query):
         return [ArgumentSource([], lambda count, capture: {}, query=value)]
@@ -113,7 +115,8 @@ def _axes(value: Any, signature: Signature, as_written: bool) -> list[ArgumentSo
     if isinstance(value, str | os.PathLike):
         from registry.inputs.files.parameter_files import read_parameters
 
-        return [streamed(read_parameters(value, signature.keywords, as_written=as_written))]
+        as_written = hasattr(type(fn), "_takes_cells_as_written")
+        return [streamed(read_parameters(value, signature.keywords, defaults=defaults_of(fn), as_written=as_written))]
     if is_answer(value):
         return [_columns(answer_columns(value))]
     if frame_kind(value):

@@ -21,6 +21,14 @@ def function_name(fn: Callable[..., Any]) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
+def defaults_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return {parameter.name: parameter.default for parameter in parameters if parameter.default is not Parameter.empty}
+
+
 @dataclass(frozen=True)
 class SignatureParameter:
     name: str

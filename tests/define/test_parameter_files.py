@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from registry import Registry
-from registry.inputs.files import delimited
+from registry import Registry, command
+from registry.inputs.files import delimited, text_files
 from registry.inputs.files.parameter_files import read_parameters
 
 CLEAN = "n,rate,label,code\n10,0.5,café,007\n2000,1234.25,two words,100\n"
@@ -24,7 +24,10 @@ SAVED = {
     "a byte order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
-    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "row numbers, as pandas writes them": ",n,rate,label,code\n0,10,0.5,café,007\n1,2000,1234.25,two words,100\n",
+    "R's write.table": '"n" "rate" "label" "code"\n"a" 10 0.5 "café" "007"\n"b" 2000 1234.25 "two words" "100"\n',
+    "lined up": '   n     rate  label        code\n  10      0.5  café         007\n2000  1234.25  "two words"  100 \n',
     "Windows line ends": CLEAN.replace("\n", "\r\n"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -150,12 +153,16 @@ def test_what_cells_stand_for(tmp_path, cells, values):
         ("x\n0,5\n1,5\n", "line 2: the header"),
         ('x,y\n1,"a\n2,b\n', "line 2: a quote is opened and never closed"),
         ('x,y\n1,"a"b\n', "line 2: 'b' follows a closing quote"),
-        (",x,y\n0,1,2\n", "line 2: column 1 .* no name"),
+        ("x,,y\n0,1,2\n", "line 2: column 2 .* no name"),
+        (",x,y\n,1,2\nnote,3,4\n", "line 3: column 1 .* no name"),
+        ("x,y\na,0,5\nb,1,5\n", "line 2: the header .* begin the header with an empty cell"),
+        ("x y\nNew York 8\nSan Diego 1\n", "line 2: the header .* put quotes around a cell that holds ' '"),
+        ("x y\n1 2\n3\n", "line 3: the header .* has 2 cells and this line has 1"),
+        ("x\ty\n" + "".join(f"r{n}\t1\t2\n" for n in range(300)) + "1\t2\n", "line 302: .* row's name counts"),
         ("x,y,x\n1,2,3\n", "line 1: several columns are named 'x'"),
         ("1,2\n3,4\n", "line 1: '1' is a value, not a name"),
         ("x,y\n1,a\0\n", "line 2: .* NUL"),
-        ("x,y\n1,é\n".encode() + "2,é\n".encode("cp1252"), "Save it as UTF-8"),
-        ("x,y\n1,a\n2,привет\n".encode("cp1251"), "line 3: .* Save it as UTF-8"),
+        ("x,y\n1,é\n".encode("cp1252") + b"2,\x81\n", "line 2: .* Save it as UTF-8"),
         (b"PK\x03\x04....", "is a spreadsheet"),
         ("\n", "is empty"),
     ],
@@ -168,7 +175,6 @@ def test_what_is_ambiguous_is_refused_by_line(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"x": 1, "y": 2}\n\n{"x": 1}\n', "line 3: only one of this line and line 1 has the key 'y'"),
         ('{"x": 1}\n{"x": 1,}\n', "line 2: .* at character"),
         ('{"x": 1, "x": 2}\n', "line 1: the key 'x' is there twice"),
         ('{"x": 1e999}\n', "line 1: .* beyond the range"),
@@ -178,6 +184,82 @@ def test_what_is_ambiguous_is_refused_by_line(tmp_path, content, message):
 def test_wrong_json_lines_are_refused_by_line(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(save(tmp_path / "p.jsonl", content))
+
+
+def test_a_key_that_a_line_lacks_is_the_default_or_none(reg, tmp_path):
+    path = save(tmp_path / "p.jsonl", '{"x": 1}\n{"x": 2, "Heat": null}\n{"heat2": 0, "Heat": 0.1}\n')
+    jobs = reg.map(lambda x, heat=0.7, **others: (x, heat, others), path).submit(workers=1)
+    assert list(jobs.results()) == [(1, 0.7, {"heat2": None}), (2, None, {"heat2": None}), (None, 0.1, {"heat2": 0})]
+    unset = object()
+    with pytest.raises(ValueError, match="line 3: there is no key 'x', and its default"):
+        reg.map(lambda x=unset, **others: x is unset, path, name="other")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"","x","y"\n"a",1,"p"\n"b",2,NA\n',
+        '"x","y"\n"a",1,"p"\n"b",2,NA\n',
+        "x\ty\na\t1\tp\nb\t2\tNA\n",
+        "\tx\ty\na\t1\tp\nb\t2\tNA\n",
+        " x y\na 1 p\nb 2 NA\n",
+        "   x   y\na  1   p\nb  2  NA\n",
+    ],
+)
+def test_row_names_are_left_out_unless_they_are_asked_for(tmp_path, content):
+    path, columns = save(tmp_path / "p.txt", content), {"x": [1, 2], "y": ["p", "NA"]}
+    with warnings.catch_warnings(action="error"):
+        assert read(path) == read(path, []) == columns
+        assert read(path, ["row_name", "x", "y"]) == {"row_name": ["a", "b"], **columns}
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("a\tb\nr\ts\tt\nu\tv\tw\n", {"a": ["s", "v"], "b": ["t", "w"]}),
+        ('"x"\n"1" 0.5\n"2" 2\n', {"x": [0.5, 2]}),
+        ("# x y\n1 2\n3 4\n", {"x": [1, 3], "y": [2, 4]}),
+        (" x y\n0 1 \n1 2 \n", {"x": [1, 2], "y": [None, None]}),
+        ("x,y\n1,2,\n3,4,\n", {"x": [1, 3], "y": [2, 4]}),
+        ("x\nx y\ny x\n", {"x": ["x y", "y x"]}),
+        ("full name\nA B\nC D\n", {"full name": ["A B", "C D"]}),
+        ("x,y\nNA,none\n,none\n", {"x": [None, None], "y": ["none", "none"]}),
+        ("x,y\nmin,1\nmax,2\nsum,4\n", {"x": ["min", "max", "sum"], "y": [1, 2, 4]}),
+        ("x,y\nmin,0\nmax,0\nsum,0\n", {"x": ["min", "max", "sum"], "y": [0, 0, 0]}),
+        ("x,y\nmax,5\nsum,5\n", {"x": ["max", "sum"], "y": [5, 5]}),
+    ],
+)
+def test_layouts_that_look_alike_are_told_apart(tmp_path, content, columns):
+    assert read(save(tmp_path / "p.csv", content)) == columns
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x,y\na,1\nb,2\nTotal,3\n\n",
+        "x;y\n1;0,33\n2;0,33\nSUM:;0,67\n",
+        ",x,y\n0,a,1\n1,b,2\n2,total,3\n",
+        ",x,y\na,1,0.1\nb,NA,0.2\nGrand Total,1,0.30000000000000004\n",
+    ],
+)
+def test_a_line_of_totals_is_refused(reg, tmp_path, content):
+    for fn in (lambda x, y: x, command("echo {x} {y}")):
+        with pytest.raises(ValueError, match=r"line 4: .* is a line of totals"):
+            reg.map(fn, save(tmp_path / "p.csv", content))
+    assert len(reg.jobs) == 0
+
+
+@pytest.mark.parametrize(("cell", "encoding", "shown"), [("café", "cp1252", "café"), ("Łąka", "cp1250", "£¹ka")])
+def test_a_reading_as_windows_1252_is_named_with_a_cell_that_depends_on_it(tmp_path, cell, encoding, shown):
+    with pytest.warns(UserWarning, match=f"Windows-1252, so line 3 has '{shown}'.* save it as UTF-8"):
+        assert read(save(tmp_path / "p.csv", f"x,y\n1,a\n2,{cell}\n".encode(encoding)))["y"] == ["a", shown]
+
+
+def test_text_beyond_the_sample_is_utf_8_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 8)
+    assert read(save(tmp_path / "p.csv", "x,y\n1,a\n2,é\n"))["y"] == ["a", "é"]
+    with pytest.raises(ValueError, match=r"line 3: .* Save it as UTF-8"):
+        read(save(tmp_path / "p.csv", "x,y\n1,a\n2,é\n".encode("cp1252")))
 
 
 def test_json_values_are_exact(tmp_path):

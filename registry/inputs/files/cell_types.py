@@ -47,6 +47,7 @@ _SPELLINGS = {
     "formatted": _SIGN + r"[1-9][0-9]{0,2}(?:(?:[,'\x{2019}\pZ][0-9]{3})+(?:\.[0-9]+)?|(?:[.\pZ][0-9]{3})+,[0-9]+)"
     r"|\([0-9.]+\)|[0-9.,]+-|-?\p{Sc} ?-?[0-9.,]+|-?[0-9.,]+\pZ?[%\p{Sc}]|#[a-z/0]+[!?]|[\x{ff0d}-\x{ff19}]+",
 }
+_NOT_AVAILABLE = "^(?:NA|N/A|n/a|#N/A|NULL)$"  # not `none` or `Na`, which are words unless a number is beside them
 _POINTS, _COMMAS = ("point", "point or thousands"), ("comma", "comma or thousands")
 _NUMBERS = ("integer", "float", *_POINTS, *_COMMAS)
 _DATES = ("iso date", "date", "day first", "month first", "day or month", "short year")
@@ -67,9 +68,12 @@ class TextColumn:
         self.counts: Counter[str] = Counter()
         self._first: dict[str, tuple[int, str]] = {}  # the line and text of the first cell of each kind
         self._family = "text"
+        self._is_all_missing = True
 
     def survey(self, lines: pa.Array, cells: pa.Array) -> None:
         lines, cells = lines.filter(cells.is_valid()), pc.utf8_trim_whitespace(cells.drop_null())
+        if self._is_all_missing:
+            self._is_all_missing = not pc.match_substring_regex(cells, _NOT_AVAILABLE).false_count
         spellings = {
             **_SPELLINGS,
             "header": "(?-i)" + "".join(f"\\x{{{ord(letter):x}}}" for letter in self._name),
@@ -119,6 +123,8 @@ class TextColumn:
         return set(self.counts) <= {*_NUMBERS, "formatted", "missing"}
 
     def values(self, lines: pa.Array, cells: pa.Array) -> pa.Array | list[Any]:
+        if self._is_all_missing:
+            return pa.nulls(len(cells), pa.string())
         if self._family == "text":
             return cells
         cells = pc.utf8_trim_whitespace(cells)

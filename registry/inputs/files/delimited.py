@@ -16,7 +16,18 @@ import pyarrow.csv
 
 from registry.base.errors import warn
 from registry.base.units import show_count
-from registry.inputs.files.header import HEAD_LINES, NUMERIC, find_header, is_section, split_row
+from registry.inputs.files import totals
+from registry.inputs.files.header import (
+    HEAD_LINES,
+    NUMERIC,
+    ROW_NAME,
+    SPACES,
+    find_header,
+    is_section,
+    rows_below,
+    split_row,
+    with_row_names,
+)
 from registry.inputs.files.text_files import at_line, find_encoding, open_text
 
 BLOCK_CHARACTERS = 1 << 20
@@ -28,11 +39,18 @@ class Block(NamedTuple):
 
 
 class Delimited:
-    def __init__(self, path: str, parameters: Sequence[str]) -> None:
+    def __init__(self, path: str, parameters: Sequence[str], *, keep_row_names: bool) -> None:
         self.path, self._encoding = path, find_encoding(path)
         with open_text(path, self._encoding) as file:
             head = list(islice(file, HEAD_LINES))
-        self.header_line, self.separator, self._header = find_header(path, head, parameters)
+        header = find_header(path, head, parameters)
+        completed = with_row_names(header, head, parameters)
+        self.header_line, self.separator, self._header = header = completed or header
+        # In these files, a row that is short may lack any of its cells, not just the last.
+        self._needs_all_cells = bool(completed) or self.separator in (" ", SPACES)
+        self._has_row_names = not self._header[0] and any(row.cells[0] for row in rows_below(header, head)[:1])
+        if self._has_row_names and keep_row_names and ROW_NAME not in map(str.casefold, self._header):
+            self._header[0] = ROW_NAME
         self.names = [name for name in self._header if name]
         if number := next(filter(NUMERIC.fullmatch, self.names), None):
             raise at_line(
@@ -46,6 +64,24 @@ class Delimited:
 
     def blocks(self) -> Iterator[Block]:
         """The rows that are not empty, with the columns that have names."""
+        last = None
+        for block in self._all_blocks():
+            if len(block.lines):
+                last = block
+            yield Block(block.lines, self._named_columns(block))
+        if last:
+            self._refuse_totals(last)
+
+    def _refuse_totals(self, last: Block) -> None:
+        cells = [column[-1].as_py() or "" for column in last.columns]
+        label = next(filter(totals.is_label, cells), None)
+        start = int(self._has_row_names)  # the rows' numbers are not summed
+        if label and totals.are_totals(cells[start:], (block.columns[start:] for block in self._all_blocks())):
+            problem = f"{label[:50]!r} is a line of totals: its numbers are the sums of those above."
+            advice = "Remove it. If it is a row like the others, move it up."
+            raise at_line(self.path, last.lines[-1].as_py(), f"{problem} {advice}")
+
+    def _all_blocks(self) -> Iterator[Block]:
         self._short_rows = 0
         with open_text(self.path, self._encoding) as file:
             line = 1 + len(list(islice(file, self.header_line)))
@@ -71,6 +107,8 @@ class Delimited:
             )
 
     def _read_tidy(self, text: str, line: int) -> Block | None:
+        if self.separator == SPACES:
+            return None
         if '"' in text and '"' in self._tidy_quotes.sub("", text):
             return None
         data, names = text.encode(), [str(position) for position in range(len(self._header))]
@@ -102,10 +140,8 @@ class Delimited:
                 is_short = len(cells) < needed
                 if is_short and is_section(cells):
                     raise at_line(self.path, line, f"{cells[0]} begins another section. Make the table the last one.")
-                if any(cells[width:]):
-                    advice = "Keep one table in the file, and put quotes around a cell that holds"
-                    problem = f"the header (line {self.header_line}) has {needed} cells and this line has {len(cells)}"
-                    raise at_line(self.path, line, f"{problem}. {advice} {self.separator!r}.")
+                if any(cells[width:]) or (is_short and self._needs_all_cells):
+                    raise at_line(self.path, line, self._misfit(len(cells), needed))
                 if is_short:
                     if not self._short_rows:
                         self._first_short_row = line, next(filter(None, self._header[len(cells) :]))
@@ -116,17 +152,34 @@ class Delimited:
         columns = [pa.array([row[position] for row in rows], pa.string()) for position in range(width)]
         return Block(pa.array(starts, pa.int64()), columns), line
 
+    def _misfit(self, cells: int, needed: int) -> str:
+        problem = f"the header (line {self.header_line}) has {needed} cells and this line has {cells}."
+        if cells < needed:
+            counted = " The row's name counts as one." if self._has_row_names else ""
+            return f'{problem}{counted} Write "" for an empty cell.'
+        mark = " " if self.separator == SPACES else self.separator
+        advice = f"Keep one table in the file, and put quotes around a cell that holds {mark!r}."
+        if cells == needed + 1 and not self._has_row_names:
+            advice += f' If each row begins with its name, begin the header with an empty cell: ""{mark}'
+        return f"{problem} {advice}"
+
     def _without_blanks(self, block: Block) -> Block:
         filled = [pc.binary_length(column).cast(pa.bool_()) for column in block.columns]
-        kept, columns = reduce(pc.or_, filled), []
-        for position, (name, column, has_text) in enumerate(zip(self._header, block.columns, filled, strict=True)):
+        kept, nulls = reduce(pc.or_, filled), pa.nulls(len(block.lines), pa.string())
+        columns = [pc.if_else(has_text, column, nulls) for has_text, column in zip(filled, block.columns, strict=True)]
+        return Block(block.lines.filter(kept), [column.filter(kept) for column in columns])
+
+    def _named_columns(self, block: Block) -> list[pa.Array]:
+        columns = []
+        for position, (name, column) in enumerate(zip(self._header, block.columns, strict=True)):
+            is_row_names = position == 0 and self._has_row_names
             if name:
-                columns.append(pc.if_else(has_text, column, pa.nulls(len(column), pa.string())).filter(kept))
-            elif has_text.true_count:
+                columns.append(column)
+            elif column.null_count < len(column) and not is_row_names:
                 raise at_line(
                     self.path,
-                    block.lines.filter(has_text)[0].as_py(),
-                    f"column {position + 1} holds {column.filter(has_text)[0].as_py()!r} but has no name in the header "
-                    f"(line {self.header_line}). Name it, or remove it (for row numbers: save with index=False).",
+                    block.lines.filter(column.is_valid())[0].as_py(),
+                    f"column {position + 1} holds {column.drop_null()[0].as_py()!r} but has no name in the header "
+                    f"(line {self.header_line}). Name it, or remove it.",
                 )
-        return Block(block.lines.filter(kept), columns)
+        return columns

@@ -3,18 +3,22 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from registry.inputs.files.cell_types import TextColumn, exact_float, find_units_line, values_as_written
 from registry.inputs.files.delimited import Delimited
+from registry.inputs.files.header import ROW_NAME
 from registry.inputs.files.text_files import at_line, find_encoding, open_text
+from registry.values.names import MAX_COLUMNS
 
 Columns = dict[str, pa.Array | list[Any]]
 
 _ROWS_AT_ONCE = 1 << 16
+_PANDAS_INDEX = "__index_level_0__"  # the column of a frame's row names in Parquet
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or a zip archive",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -24,9 +28,18 @@ _OTHER_FORMATS = {
 
 
 def read_parameters(
-    path: str | os.PathLike[str], parameters: Sequence[str], *, as_written: bool = False
+    path: str | os.PathLike[str],
+    parameters: Sequence[str],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    as_written: bool = False,
+    keep_row_names: bool = False,
 ) -> Iterator[Columns]:
-    """The file's rows, a bounded number at a time. A column takes the spelling of the parameter that it stands for."""
+    """The file's rows, a bounded number at a time. A column takes the spelling of the parameter that it stands for.
+
+    `defaults` stand in for the keys that a line of JSON lacks. Row names are also kept if a parameter asks for them.
+    """
+    keep_row_names = keep_row_names or ROW_NAME in parameters
     path = os.path.expanduser(os.fsdecode(path))
     if not os.path.isfile(path):
         raise ValueError(
@@ -42,10 +55,12 @@ def read_parameters(
         if start.startswith(mark):
             raise ValueError(f"{path} is {what}. Save it as plain CSV, or read it yourself and give the table.")
     if path.lower().endswith((".parquet", ".pq")) or start.startswith(b"PAR1\x15"):
-        return _read_parquet(path, parameters)
+        return _read_parquet(path, parameters, keep_row_names)
     if path.lower().endswith((".jsonl", ".ndjson", ".json")):
-        return _read_json_lines(path, parameters)
-    return _read_as_written(path, parameters) if as_written else _read_delimited(path, parameters)
+        return _read_json_lines(path, parameters, defaults or {})
+    table = Delimited(path, parameters, keep_row_names=keep_row_names)
+    names = _spelled(f"{path}, line {table.header_line}", table.names, parameters)
+    return _read_as_written(table, names) if as_written else _read_delimited(table, names)
 
 
 def _spelled(where: str, names: Sequence[str], parameters: Sequence[str]) -> list[str]:
@@ -58,11 +73,9 @@ def _spelled(where: str, names: Sequence[str], parameters: Sequence[str]) -> lis
     return spelled
 
 
-def _read_delimited(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
+def _read_delimited(file: Delimited, names: Sequence[str]) -> Iterator[Columns]:
     """In two passes, since the last line can change what the first one means."""
-    file = Delimited(path, parameters)
-    names = _spelled(f"{path}, line {file.header_line}", file.names, parameters)
-    columns = [TextColumn(path, name, file.separator) for name in file.names]
+    columns = [TextColumn(file.path, name, file.separator) for name in file.names]
     first_line = 0
     for block in file.blocks():
         if len(block.lines):
@@ -86,10 +99,8 @@ def _read_delimited(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
             }
 
 
-def _read_as_written(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
+def _read_as_written(file: Delimited, names: Sequence[str]) -> Iterator[Columns]:
     """For a program, which gets text in any case."""
-    file = Delimited(path, parameters)
-    names = _spelled(f"{path}, line {file.header_line}", file.names, parameters)
     is_empty = True
     for block in file.blocks():
         if len(block.lines):
@@ -100,14 +111,15 @@ def _read_as_written(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
     file.warn_of_short_rows()
 
 
-def _read_parquet(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
+def _read_parquet(path: str, parameters: Sequence[str], keep_row_names: bool) -> Iterator[Columns]:
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
-            # pandas saves the row numbers of a filtered frame under this name.
-            stored = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
-            names = _spelled(path, stored, parameters)
+            stored = file.schema_arrow.names
+            if not keep_row_names or ROW_NAME in map(str.casefold, stored):
+                stored = [name for name in stored if name != _PANDAS_INDEX]
+            names = _spelled(path, [ROW_NAME if name == _PANDAS_INDEX else name for name in stored], parameters)
             if not file.metadata.num_rows:
                 yield {name: [] for name in names}
             for rows in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
@@ -116,12 +128,42 @@ def _read_parquet(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
         raise ValueError(f"{path} can't be read as Parquet: {error} Write it again.") from error
 
 
-def _read_json_lines(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
+def _read_json_lines(path: str, parameters: Sequence[str], defaults: Mapping[str, Any]) -> Iterator[Columns]:
+    """In two passes, since the last line can bring a new key."""
+    encoding = find_encoding(path)
+    counts: Counter[str] = Counter()
+    total = 0
+    for line, row in _json_objects(path, encoding):
+        counts.update(row.keys())
+        total += 1
+        if len(counts) > MAX_COLUMNS:
+            raise at_line(path, line, f"there are over {MAX_COLUMNS:,} different keys. Put them under one key.")
+    if not total:
+        raise ValueError(f"{path} is empty. It needs a line for each job, with a JSON object of its arguments.")
+    names = dict(zip(counts, _spelled(path, list(counts), parameters), strict=True))
+    absent = {key: defaults.get(name) for key, name in names.items()}
+    for key, default in absent.items():
+        if counts[key] < total and not _is_plain(default):
+            line = next(line for line, row in _json_objects(path, encoding) if key not in row)
+            problem = f"there is no key {key!r}, and its default, a {type(default).__name__}, can't stand in for it."
+            raise at_line(path, line, f"{problem} Give every line that key, or make the default None.")
+    objects = _json_objects(path, encoding)
+    while rows := [row for _, row in islice(objects, _ROWS_AT_ONCE)]:
+        yield {name: [row.get(key, absent[key]) for row in rows] for key, name in names.items()}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a stored copy is as good as the value itself, which it is not for a sentinel or a connection."""
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def _json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=exact_float)
-    names: dict[str, str] = {}
-    rows: list[dict[str, Any]] = []
-    first_line = 0
-    with open_text(path, find_encoding(path)) as file:
+    with open_text(path, encoding) as file:
         for line, text in enumerate(file, 1):
             if text.isspace():
                 continue
@@ -134,19 +176,7 @@ def _read_json_lines(path: str, parameters: Sequence[str]) -> Iterator[Columns]:
                 raise at_line(path, line, f"{cause}. Each line must be one whole JSON object.") from None
             if not isinstance(row, dict) or not row:
                 raise at_line(path, line, 'each line must be one JSON object of arguments, like {"n": 10}.')
-            if not first_line:
-                first_line, names = line, dict(zip(row, _spelled(path, list(row), parameters), strict=True))
-            if row.keys() != names.keys():
-                odd = min(row.keys() ^ names.keys())
-                problem = f"only one of this line and line {first_line} has the key {odd!r}"
-                raise at_line(path, line, f"{problem}. Give every line the same keys; null stands for None.")
-            if len(rows) == _ROWS_AT_ONCE:
-                yield {name: [each[key] for each in rows] for key, name in names.items()}
-                rows = []
-            rows.append(row)
-    if not rows:
-        raise ValueError(f"{path} is empty. It needs a line for each job, with a JSON object of its arguments.")
-    yield {name: [each[key] for each in rows] for key, name in names.items()}
+            yield line, row
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
