@@ -3,9 +3,10 @@
 import contextvars
 import copy
 import functools
+import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,7 @@ from registry.adapters.call_values import Keyed
 from registry.adapters.callers import inside_parallel
 from registry.adapters.executor import Call, RegistryExecutor
 from registry.base.errors import warn
-from registry.freezing import script_warnings
+from registry.freezing import generators, script_warnings
 
 _UNSET = -sys.maxsize  # the n_jobs of a `Parallel` that was given none
 
@@ -34,7 +35,7 @@ _told: contextvars.ContextVar[set[type]] = contextvars.ContextVar("told")
 
 @contextmanager
 def parallel(executor: RegistryExecutor) -> Iterator[None]:
-    _notice_other_backends()
+    _watch_parallels()
     token = _told.set(set())
     try:
         with executor, parallel_config(RegistryBackend(executor)):
@@ -44,23 +45,55 @@ def parallel(executor: RegistryExecutor) -> Iterator[None]:
 
 
 @functools.cache
-def _notice_other_backends() -> None:
-    """joblib tells the active backend nothing of a `Parallel` that names another, so we watch them being made."""
-    initialize = Parallel.__init__
+def _watch_parallels() -> None:
+    """joblib asks the active backend nothing when a `Parallel` names another, and shows it no calls until too late."""
+    call = Parallel.__call__
 
-    @functools.wraps(initialize)
-    def initialize_and_tell(self: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(self, *args, **kwargs)
-        told, kind = _told.get(None), type(self._backend)
-        if told is None or kind in (RegistryBackend, *told) or self._backend_kwargs["require"] == "sharedmem":
-            return
-        told.add(kind)
-        warn(
-            f"A joblib.Parallel inside reg.parallel() names another backend ({kind.__name__}), so nothing of its "
-            "calls is stored. To store them, leave out its backend=."
-        )
+    @functools.wraps(call)
+    def watched_call(self: Any, iterable: Iterable[Call]) -> Any:
+        if not isinstance(self._backend, RegistryBackend):
+            _tell_of_other_backend(self)
+        elif self.n_jobs == _UNSET:
+            iterable, are_in_sequence = _peek_for_shared_generator(iterable)
+            if are_in_sequence:
+                self.n_jobs = 1
+                try:
+                    return call(self, iterable)
+                finally:
+                    self.n_jobs = _UNSET
+        return call(self, iterable)
 
-    Parallel.__init__ = initialize_and_tell
+    Parallel.__call__ = watched_call
+
+
+def _tell_of_other_backend(parallel: Any) -> None:
+    told, kind, options = _told.get(None), type(parallel._backend), parallel._backend_kwargs
+    asks_for_threads = options["require"] == "sharedmem" or options["prefer"] == "threads"
+    if told is None or kind in told or (asks_for_threads and getattr(kind, "supports_sharedmem", False)):
+        return
+    told.add(kind)
+    warn(
+        f"A joblib.Parallel inside reg.parallel() names another backend ({kind.__name__}), so nothing of its "
+        "calls is stored. To store them, leave out its backend=."
+    )
+
+
+def _peek_for_shared_generator(calls: Iterable[Call]) -> tuple[Iterable[Call], bool]:
+    """The calls, and whether the first two are given one random generator.
+
+    Without us and without n_jobs, each draws where the last stopped. Copies would all give the same numbers.
+    """
+
+    def generators_of(call: Call) -> set[int]:
+        _, args, kwargs = call
+        return {id(value) for value in (*args, *kwargs.values()) if generators.is_generator(type(value))}
+
+    rest = iter(calls)
+    first = list(itertools.islice(rest, 1))
+    if first and generators_of(first[0]):
+        first += itertools.islice(rest, 1)
+    is_shared = len(first) == 2 and bool(generators_of(first[0]) & generators_of(first[1]))
+    return calls if isinstance(calls, Sequence) else itertools.chain(first, rest), is_shared
 
 
 class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -81,16 +114,17 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             return int(LokyBackend(nesting_level=0).effective_n_jobs(n_jobs))
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
-        if n_jobs is not None and n_jobs > 0:
+        if n_jobs is None or n_jobs == _UNSET:
+            n_jobs = -1
+        if n_jobs > 0:
             return n_jobs
-        return max(2, self._executor._max_workers + 1 + (n_jobs or -1))  # with 1, joblib would bypass us
+        return max(2, self._executor._max_workers + 1 + n_jobs)  # with 1, joblib would bypass us
 
     def configure(self, n_jobs: int, parallel: Any, **options: Any) -> int:
         """Gives this `Parallel` a backend of its own, since joblib's calls on a backend don't say who is asking."""
-        prefers_threads = options.get("prefer") == "threads"
-        if n_jobs == _UNSET:
-            parallel.n_jobs = 1 if prefers_threads else -1
-        if prefers_threads:  # such calls may write to memory that they share
+        if options.get("prefer") == "threads":  # such calls may write to memory that they share
+            if n_jobs == _UNSET:
+                parallel.n_jobs = 1
             raise FallbackToBackend(ThreadingBackend(nesting_level=self.nesting_level))
         if options.get("initializer"):
             raise ValueError(
@@ -99,7 +133,7 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             )
         parallel._backend = own = copy.copy(self)
         own.parallel = parallel
-        return own.effective_n_jobs(parallel.n_jobs)
+        return own.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
         self.reset_batch_stats()

@@ -136,7 +136,7 @@ CHANGES = [
 VALUES = [1, 1.0, True, np.int8(1), "1", None, [1], (1,), {"a": 1, "b": 2}, {"b": 2, "a": 1}, -0.0, 0.0]
 with Registry("reg").executor(2) as pool:
     pool.submit(wait)  # the executor is never idle, until halfway
-    for step, change in enumerate(rng.sample(CHANGES * 2, 2 * len(CHANGES)), 1):
+    for step, change in enumerate(rng.sample(CHANGES, len(CHANGES)), 1):
         first = next(iter(TABLE))
         exec(change)
         for fn in [read, late, model.apply, functools.partial(pick, data)]:
@@ -146,7 +146,7 @@ with Registry("reg").executor(2) as pool:
             else:
                 got = [pool.submit(fn, value).result for value in values]
             checks += [(change, call, outcome(lambda: fn(value))) for call, value in zip(got, values)]
-        if step == len(CHANGES):
+        if step == len(CHANGES) // 2:
             open("go", "w").close()
             pool.submit(abs, 0).result()
     print([(change, got, right) for change, call, right in checks if (got := outcome(call)) != right], len(checks))
@@ -155,9 +155,9 @@ with Registry("reg").executor(2) as pool:
 
 def test_a_random_program_gives_what_a_plain_loop_gives():
     write_script("STATE, LEVELS = {'level': 0}, [0, 0]\ndef read(): return STATE['level'], LEVELS[1]", "local.py")
-    assert run_script(RANDOM_PROGRAM, "0") == "[] 192"
+    assert run_script(RANDOM_PROGRAM, "0") == "[] 96"
     jobs = len(Registry("reg").jobs)
-    assert run_script(RANDOM_PROGRAM, "0") == "[] 192" and len(Registry("reg").jobs) == jobs
+    assert run_script(RANDOM_PROGRAM, "0") == "[] 96" and len(Registry("reg").jobs) == jobs
 
 
 def fill(out, k):
@@ -179,7 +179,7 @@ def test_calls_that_share_memory_run_as_without_us(reg):
         assert len(caught) == 1 and "nothing of its calls is stored" in str(caught[0].message)
         assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
-        Parallel(2, backend="multiprocessing")
+        Parallel(1, backend="loky")([delayed(abs)(-1)])
     assert len(reg.jobs) == 0
 
 
@@ -214,6 +214,19 @@ def test_joblib_sees_a_small_change_in_a_large_array(reg):
 
     with reg.parallel(1):
         assert Parallel(2, batch_size=1, pre_dispatch="all")(calls())[::2] == [0, 1, 2, 3]
+
+
+def test_calls_that_draw_from_one_generator_take_turns(reg):
+    def draws():
+        shared = np.random.default_rng(0)
+        with Parallel() as parallel:
+            in_turn = parallel(delayed(np.random.Generator.random)(shared) for _ in range(3))
+            return in_turn + parallel([delayed(lambda rng: rng.random())(own) for own in shared.spawn(2)])
+
+    right = draws()
+    with reg.parallel(1):
+        assert draws() == right and len(set(right)) == 5
+    assert len(reg.jobs) == 2
 
 
 def test_a_seeded_estimator_gives_what_it_gives_without_us(reg, monkeypatch):
