@@ -1,19 +1,31 @@
 """A column that SQL shows for an argument or a result, made of the physical columns that store its values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Protocol
 
 from registry.query import sql_types
 from registry.query.fields import Fields
-from registry.query.quoting import coalesce, identifier, refuse
+from registry.query.quoting import coalesce, identifier, refuse, text
 from registry.query.session import Session
-from registry.values.names import ARGUMENT, FIELDS, FRAME, IDENTITY, is_hidden, split_column
+from registry.values.names import (
+    ARGUMENT,
+    FIELDS,
+    FRAME,
+    IDENTITY,
+    SCALAR,
+    FieldPath,
+    is_hidden,
+    path_word,
+    split_column,
+)
 
 VALUE = "job_value"  # the first member of an open column: what SQL shows of it otherwise
 CELL = "job_cell:"  # begins the names of the members that hold its physical columns
+TOKEN = "job_token"  # the member of an open field that stands for a value which its cells can't hold
 
 _TOLD_BY_SQL = ("bool", "int", "float", "str", "bytes", "date", "time", "datetime")
+_PICKLES = ("pickle", "large")
 
 
 class Jobs(Protocol):
@@ -40,6 +52,7 @@ class ValueColumn:
         self.is_open = False
         self.is_read_whole = False  # for an open column: whether VALUE is needed
         self.members: dict[str, str] = {}
+        self.passed: dict[FieldPath, FieldColumn] = {}  # those of its fields that a stage's query passes on
         self.guard: Callable[[str], str] = str  # wraps its SQL, if it is refused for some maps
         self._tags = {tag for column in physical if not is_hidden(tag := split_column(column).tag)} - {"none"}
 
@@ -100,6 +113,16 @@ class ValueColumn:
             "read the values with results()."
         )
 
+    def field(self, path: FieldPath) -> "FieldColumn":
+        if path not in self.passed:
+            self.passed[path] = FieldColumn(self, path)
+        return self.passed[path]
+
+    def passed_fields(self) -> Iterator["FieldColumn"]:
+        for column in self.passed.values():
+            yield column
+            yield from column.passed_fields()
+
     def by_type(self) -> dict[str, str]:
         """Members for the values of each tag, in their own SQL type."""
         return {f"job_type:{tag}": sql_types.own_type(tag, sql) for tag, sql in self._values(self.cells()).items()}
@@ -117,13 +140,16 @@ class ValueColumn:
         if not self.is_open:
             sql = refuse(self.refusal) if self.refusal else self._shown(cells)
         else:
-            members = {VALUE: self._shown(cells) if self.is_read_whole else "NULL::BLOB", **self.members}
+            members = {VALUE: self._shown(cells) if self.is_read_whole else "NULL::BLOB", **self._members()}
             members |= {CELL + tag: sql for tag, sql in cells.items() if with_cells and tag != "none"}
-            sql = f"struct_pack({', '.join(f'{identifier(name)} := {each}' for name, each in members.items())})"
+            sql = _packed(members)
             if self.is_read_whole:
                 present = " OR ".join(f"{value} IS NOT NULL" for value in self._values(cells).values())
                 sql = f"CASE WHEN {present or 'false'} THEN {sql} END"
         return f"{self.guard(sql)} AS {identifier(self.name)}"
+
+    def _members(self) -> dict[str, str]:
+        return self.members | {each.member: each.struct() for each in self.passed.values() if each.is_open}
 
     def _values(self, cells: Mapping[str, str]) -> dict[str, str]:
         return {tag: sql for tag, sql in cells.items() if tag in self._tags}
@@ -141,3 +167,91 @@ class ValueColumn:
             tag = split_column(column).tag
             found[tag] = min(job_id, found.get(tag, job_id))
         return found
+
+
+class FieldColumn(ValueColumn):
+    """A field that a stage's query passes on. If it is open, its struct is a member of its parent's."""
+
+    def __init__(self, parent: ValueColumn, path: FieldPath) -> None:
+        super().__init__(parent.fields.dotted(path), (), parent._jobs)
+        self._whole: ValueColumn = parent._whole if isinstance(parent, FieldColumn) else parent
+        self._path: FieldPath = (*parent._path, *path) if isinstance(parent, FieldColumn) else path
+        self.member = f"job_passed{path_word(path)}"
+        self.fields, self.refusal = parent.fields.below(path), ""
+        self._tags = set(self.cells())
+
+    def cells(self, replaced: Mapping[str, str] | None = None) -> dict[str, str]:
+        return self.fields.by_tag(())
+
+    @property
+    def is_argument(self) -> bool:
+        return self._whole.is_argument
+
+    @property
+    def has_objects(self) -> bool:
+        return self.fields.is_node(())
+
+    @property
+    def is_all_null(self) -> bool:
+        return not self._tags and not self.has_objects
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.fields.sql(()).is_mixed
+
+    @property
+    def reads_as_text(self) -> bool:
+        return self.is_mixed
+
+    @property
+    def exact_tags(self) -> set[str] | None:
+        if len(self._tags) > 1 or not self._tags <= set(_TOLD_BY_SQL) or self.has_tokens:
+            return None
+        return self._tags
+
+    def struct(self) -> str:
+        members = {VALUE: self.fields.sql(()).sql, **self._members()}
+        members |= {CELL + tag: sql for tag, sql in self.cells().items()}
+        members[TOKEN] = f"CASE WHEN {self._needs_token} THEN {self._token} END" if self.has_tokens else "NULL::TEXT"
+        return f"CASE WHEN {self.fields.has_value(())} THEN {_packed(members)} END"
+
+    def wholes(self) -> str:
+        """A SELECT of each token, with the cells of a whole value that has it."""
+        self.fields.require_told_apart((), any_class=True)
+        rows = f"({self.fields.rows})"
+        replaced: dict[str, str] = {}
+        for column in self._whole.physical:
+            if split_column(column).role == ARGUMENT and split_column(column).tag in _PICKLES:
+                replaced[column] = f"job_pickle_{len(replaced)}"
+        if replaced:  # these are not kept with their fields
+            pickles = ", ".join(f"{identifier(column)} AS {name}" for column, name in replaced.items())
+            rows += f" LEFT JOIN (SELECT job_id, {pickles} FROM ({self._jobs.argument_rows()})) USING (job_id)"
+        cells = self._whole.cells(replaced).items()
+        selected = [f"{sql} AS {identifier(tag)}" for tag, sql in cells if tag in _PICKLES or tag.startswith(FIELDS)]
+        selected += [f"{self._token} AS job_token", f"{text(path_word(self._path))} AS job_path"]
+        return f"SELECT {', '.join(selected)} FROM {rows} WHERE {self._needs_token}"
+
+    @property
+    def _token(self) -> str:
+        return self.fields.digest(())
+
+    @cached_property
+    def _needs_token(self) -> str:
+        fields = self.fields
+        is_noted = f"{fields.note(())} IS NOT NULL"
+        if not self.is_argument:  # a result that is a NumPy scalar is Python's
+            is_noted += f" AND {fields.note((), SCALAR)} IS NULL"
+        tests = [f"coalesce({fields.is_present(())}, false)", f"({is_noted})"]
+        # With no notes, a text may be a path or a label, and a list of floats may have had ints.
+        for tag, sql in self.cells().items() if fields.has_old else ():
+            if tag in ("str", "decimal", "instant") or ":" in tag:
+                tests.append(f"({fields.is_old} AND {sql} IS NOT NULL)")
+        return f"({' OR '.join(tests)})"
+
+    @cached_property
+    def has_tokens(self) -> bool:
+        return self.fields.has(()) and self.fields.first_job(self._needs_token) is not None
+
+
+def _packed(members: Mapping[str, str]) -> str:
+    return f"struct_pack({', '.join(f'{identifier(name)} := {sql}' for name, sql in members.items())})"

@@ -1,4 +1,4 @@
-"""A query's rows for a stage: a column that it passes on unchanged comes with the exact values."""
+"""A query's rows for a stage: a column or field that it passes on unchanged comes with the exact values."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from registry.base.errors import QueryError
-from registry.query.columns import CELL, VALUE
+from registry.query.columns import CELL, TOKEN, VALUE
 from registry.query.large_rows import BLOCK_BYTES, sort_if_large
+from registry.query.passed_fields import PassedFields
 from registry.query.reduce import ParsedQuery
 from registry.query.session import Session
 from registry.query.views import Views
@@ -34,7 +35,9 @@ def exact_rows(
     Every table is read in job order.
     """
     query.prepare(views, exact=True)
-    has_objects = any(column.has_objects for table in query.read_tables.values() for column in table.values)
+    columns = [column for table in query.read_tables.values() for column in table.values]
+    has_objects = any(column.has_objects for column in columns)
+    fields = PassedFields(session, (field for column in columns for field in column.passed_fields()))
     get = Objects(session.files).get
     row_bytes = sum(sort_if_large(session, name, table) for name, table in query.read_tables.items())
     rows = min(_ROWS_WITH_OBJECTS if has_objects else _ROWS, 1 + int(BLOCK_BYTES / (row_bytes + 1)))
@@ -48,24 +51,31 @@ def exact_rows(
                 for name, slot in kept.items():
                     shown[name] = column = batch.column(slot)
                     if pa.types.is_struct(column.type) and column.type.names[0] == VALUE:
-                        shown[name], cells[name] = _opened(column, get)
-                    elif has_objects:
+                        shown[name], cells[name] = _opened(column, fields, get)
+                    elif has_objects and query.may_hold_pickles(slot):
                         _refuse_pickles(name, column)
                 yield arrays.table_of(shown), cells
 
         yield list(kept), blocks()
 
 
-def _opened(column: pa.StructArray, get: GetObject) -> tuple[pa.Array, dict[str, pa.Array]]:
+def _opened(column: pa.StructArray, fields: PassedFields, get: GetObject) -> tuple[pa.Array, dict[str, pa.Array]]:
     members = dict(zip(column.type.names, column.flatten(), strict=True))
     cells = {
         name.removeprefix(CELL): member.cast(_as_stored(member.type))
         for name, member in members.items()
         if name.startswith(CELL) and member.null_count < len(member)
     }
+    has_tokens = TOKEN in members and members[TOKEN].null_count < len(column)
+    for tag, leaves in cells.items() if has_tokens else ():
+        cells[tag] = pc.if_else(members[TOKEN].is_null(), leaves, pa.nulls(len(column), leaves.type))
     if column.null_count:
         cells["none"] = pc.if_else(column.is_null(), column.is_null(), pa.nulls(len(column), pa.bool_()))
-    return members[VALUE], as_argument(cells, len(column), get)
+    cells = as_argument(cells, len(column), get)
+    if has_tokens:
+        for tag, taken in fields.cells(members[TOKEN]).items():
+            cells[tag] = pc.coalesce(cells[tag], taken) if tag in cells else taken
+    return members[VALUE], cells
 
 
 def _as_stored(kind: pa.DataType) -> pa.DataType:
@@ -74,6 +84,7 @@ def _as_stored(kind: pa.DataType) -> pa.DataType:
 
 
 def _refuse_pickles(name: str, column: pa.Array) -> None:
+    """For a column that is computed from pickles. Other bytes may be made of those, such as a digest."""
     if pa.types.is_struct(column.type):
         for member in column.flatten():
             _refuse_pickles(name, member)

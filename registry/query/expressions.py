@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from registry.base.errors import QueryError
-from registry.query.columns import VALUE
+from registry.query.columns import VALUE, FieldColumn
 from registry.query.parameters import StoredObject, bindable, identity_of
 from registry.query.quoting import refuse, text
 from registry.query.scopes import Output, Reference, Scope
@@ -48,6 +48,7 @@ class Expressions:
         self._syntax, self._subquery, self._averages_booleans = syntax, subquery, averages_booleans
         self.params = dict(params)
         self.has_changed = False
+        self.pickles_read = 0  # goes up with each use of a column that may hold some
 
     def visit(self, tree: Any, scope: Scope) -> None:
         """Every expression at or below `tree`."""
@@ -103,10 +104,21 @@ class Expressions:
         path, output = reference.path, reference.output
         if not path:
             return self.whole(output, reference.node())
+        if self.is_open_field(reference):
+            return self._syntax.expression(f"struct_extract(job_0, {text(VALUE)})", self.open_field(reference))
         fields = [column.fields.sql(path).sql for column in output.origins]
         if not any(column.fields.has(path) for column in output.origins):
             return self._syntax.expression("NULL")
         return self._member(reference, ".".join(["job_field", *map(escape, path)]), fields)
+
+    def is_open_field(self, reference: Reference) -> bool:
+        fields = [column.passed.get(reference.path) for column in reference.output.origins]
+        return bool(fields) and all(field and field.is_open for field in fields)
+
+    def open_field(self, reference: Reference) -> Node:
+        for column in reference.output.origins:
+            column.is_open, member = True, column.passed[reference.path].member
+        return self._syntax.expression(f"struct_extract(job_0, {text(member)})", reference.node())
 
     def whole(self, output: Output, node: Node) -> Node:
         self.pass_on(output)
@@ -118,6 +130,7 @@ class Expressions:
         return self._syntax.expression(f"struct_extract(job_0, {text(VALUE)})", node)
 
     def pass_on(self, output: Output) -> None:
+        self.pickles_read += output.may_hold_pickles
         for column in output.origins:
             column.is_read_whole = True
 
@@ -208,6 +221,11 @@ class Expressions:
                 self._require_order(reference)
             if is_equality and (test := self._equals(reference, given)):
                 return self._syntax.expression(_EQUALITIES[node["type"]], test)
+            if is_equality and (facing := self.reference(node[other], scope)) and self._are_nodes(reference, facing):
+                by_identity = {**node, own: self._identity(reference), other: self._identity(facing)}
+                by_fields = {**node, own: self.value(reference), other: self.value(facing)}
+                choice = "CASE WHEN job_0 IS NULL OR job_1 IS NULL OR job_0 || job_1 = '' THEN job_2 ELSE job_3 END"
+                return self._syntax.expression(choice, by_identity[own], by_identity[other], by_fields, by_identity)
             if not self._is_object(reference) or given is None or type(given) is bytes:
                 continue
             if given is not _UNKNOWN:
@@ -221,6 +239,13 @@ class Expressions:
             if not is_blob and all(column.fields.is_valued(reference.path) for column in reference.output.origins):
                 return {**node, own: self._plain(reference), other: self._visited(node[other], scope)}
         return None
+
+    def _are_nodes(self, *references: Reference) -> bool:
+        return all(reference.path and self._is_object(reference) for reference in references)
+
+    def _identity(self, reference: Reference) -> Node:
+        notes = [column.fields.identity(reference.path) for column in reference.output.origins]
+        return self._member(reference, ".".join(["job_identity", *map(escape, reference.path), ""]), notes)
 
     def _equals(self, reference: Reference, given: Any) -> Node | None:
         """Whether an object, or a value of mixed types, equals a constant. None where `=` will do."""
@@ -245,13 +270,14 @@ class Expressions:
 
         origins = reference.output.origins
         of_results = [column.fields for column in origins if not column.is_argument]  # which release one's refuse
-        if reference.path or (of_results and dump_data(given) is not None):  # results that are data have no identity
+        is_field = reference.path or any(isinstance(column, FieldColumn) for column in origins)
+        if is_field or (of_results and dump_data(given) is not None):  # results that are data have no identity
             return self._same_fields(reference, given)
         stored = self._member(reference, "job_identity", [column.identity() for column in origins])
         return self._syntax.expression("job_0 = job_1", stored, self._parameter(identity_of(given)))
 
     def _same_fields(self, reference: Reference, given: Any) -> Node:
-        from registry.values.fields import leaves_of
+        from registry.values.fields import identities_of, leaves_of
 
         path, origins = reference.path, reference.output.origins
         leaves = None if isinstance(given, StoredObject) else leaves_of(given)
@@ -263,6 +289,9 @@ class Expressions:
         tests = [self._member(reference, name, [column.fields.is_present(path) for column in origins])]
         if not wanted.keys() <= stored.keys():
             tests.append(self._syntax.expression("false"))
+        for below, key in identities_of(given).items():
+            operands = self._identity(replace(reference, path=(*path, *below))), self._parameter(key)
+            tests.append(self._syntax.expression("coalesce(job_0 = job_1, true)", *operands))
         for leaf in stored:
             inner = replace(reference, path=leaf)
             if leaf in wanted:
@@ -304,6 +333,13 @@ class Expressions:
                 f"{name} has mixed types, which have no order. Cast it: TRY_CAST({name} AS DOUBLE) is its numbers, "
                 f"and {name}::VARCHAR its text."
             )
+        if reference and reference.output.has_objects:
+            for fields in (column.fields for column in reference.output.origins):
+                if fields.has_labels(reference.path):
+                    raise QueryError(
+                        f"{fields.dotted(reference.path)} holds objects, which have no order. Have the function "
+                        "return a number, as float(x) is, or read the values with results()."
+                    )
 
     def _constant(self, node: Node) -> Any:
         if node["class"] == "PARAMETER":

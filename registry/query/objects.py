@@ -6,7 +6,7 @@ from registry.query import sources
 from registry.query.quoting import identifier
 from registry.query.session import Session
 from registry.store.maps import Axis, Map
-from registry.values.names import ARGUMENT, FIELDS, IDENTITY, column_name
+from registry.values.names import ARGUMENT, FIELDS, IDENTITY, NOTES, column_name
 
 
 def field_columns(maps: Iterable[Map], argument: str) -> list[str]:
@@ -16,16 +16,18 @@ def field_columns(maps: Iterable[Map], argument: str) -> list[str]:
 
 def fields_table(session: Session, maps: Sequence[Map], argument: str, rows: str) -> str:
     """A table of the objects in `rows`, with their fields, whichever `map` call stored those."""
-    key, outline, pickle, large = (
-        identifier(column_name(ARGUMENT, argument, tag)) for tag in (IDENTITY, FIELDS, "pickle", "large")
+    key, outline, notes, pickle, large = (
+        identifier(column_name(ARGUMENT, argument, tag)) for tag in (IDENTITY, FIELDS, NOTES, "pickle", "large")
     )
-    stored = [f"SELECT NULL::BLOB AS {key}, NULL::VARCHAR AS {outline} WHERE false"]
+    stored = [f"SELECT NULL::BLOB AS {key}, NULL::VARCHAR AS {outline}, NULL::VARCHAR AS {notes} WHERE false"]
     for axis in _axes(maps):
         if columns := [name for name in field_columns(maps, argument) if name in axis.columns]:
             stored.append(f"SELECT {key}, {', '.join(map(identifier, columns))} FROM {_scan(session, axis)}")
     rows = sources.union([f"SELECT NULL::BLOB AS {pickle}, NULL::VARCHAR AS {large} WHERE false", rows])
     objects = f"SELECT {key}, min(job_id) AS job_id FROM ({rows}) WHERE {pickle} IS NOT NULL OR {large} IS NOT NULL"
-    known = f"SELECT DISTINCT ON ({key}) * FROM ({sources.union(stored)}) WHERE {outline} IS NOT NULL"
+    # Rather those with notes. DISTINCT ON and row_number() would turn -0.0 in a list into 0.0.
+    first = f"lag(1) OVER (PARTITION BY {key} ORDER BY {notes} IS NULL) IS NULL"
+    known = f"FROM ({sources.union(stored)}) WHERE {outline} IS NOT NULL QUALIFY {first}"
     return session.keep(f"FROM ({objects} GROUP BY 1) LEFT JOIN ({known}) USING ({key})")
 
 

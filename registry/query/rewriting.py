@@ -28,8 +28,13 @@ class Rewriter:
         *,
         averages_booleans: bool = False,
         keeps_names: bool = False,
+        passes_fields: bool = False,
     ) -> None:
-        """`table` gives the columns of a table. `keeps_names` costs a little, and is needed if anything changes."""
+        """`table` gives the columns of a table. `keeps_names` costs a little, and is needed if anything changes.
+
+        With `passes_fields`, a field that is selected is passed on as a column is, and can be opened.
+        """
+        self._passes_fields = passes_fields
         self._syntax, self._table, self._keeps_names = syntax, table, keeps_names
         self.expressions = Expressions(syntax, params, self._closed_query, averages_booleans=averages_booleans)
         self._unnamed = 0
@@ -53,7 +58,7 @@ class Rewriter:
         self.expressions.pass_on(output)
         for node in output.nodes if output.is_open else ():
             self.expressions.replace(node, self.expressions.whole(output, {**node, "alias": ""}))
-        return Output(output.name, is_mixed=output.is_mixed)
+        return Output(output.name, is_mixed=output.is_mixed, is_from_pickles=output.may_hold_pickles)
 
     def _closed_query(self, node: Node, scope: Scope) -> Outputs:
         outputs = self.query(node, scope)
@@ -69,6 +74,7 @@ class Rewriter:
         merged = []
         for outputs in columns.values():
             output = Output(outputs[0].name, is_mixed=any(each.is_mixed for each in outputs))
+            output.is_from_pickles = any(each.may_hold_pickles for each in outputs)
             if all(each.origins for each in outputs) and not has_others:
                 output.origins = tuple(dict.fromkeys(column for each in outputs for column in each.origins))
                 output.nodes = tuple(node for each in outputs for node in each.nodes)
@@ -104,17 +110,30 @@ class Rewriter:
     def _key(self, node: Node, scope: Scope) -> None:
         """An open column groups and sorts as its value does, and grouping by it lets the query select its fields."""
         reference = self.expressions.reference(node, scope)
-        if reference and not reference.path:
+        if reference and (not reference.path or self.expressions.is_open_field(reference)):
             self._pass_on(node, reference)
         else:
             self.expressions.visit(node, scope)
 
     def _pass_on(self, node: Node, reference: Reference) -> Output:
+        if reference.path:
+            return self._pass_on_field(node, reference)
         output = reference.output
         self.expressions.pass_on(output)
         if output.is_open or output.name.lower() in reference.source.rejoined:
             self.expressions.replace(node, reference.node())
-        return Output(output.name, output.origins, output.is_mixed, nodes=(node,))
+        return replace(output, is_hidden=False, nodes=(node,))
+
+    def _pass_on_field(self, node: Node, reference: Reference) -> Output:
+        expressions = self.expressions
+        origins = tuple(column.field(reference.path) for column in reference.output.origins)
+        if any(column.is_open for column in origins):
+            for column in origins:
+                column.is_open = True
+            expressions.replace(node, expressions.open_field(reference))
+        else:
+            expressions.replace(node, expressions.value(reference))
+        return Output("", origins, expressions.is_mixed(reference), nodes=(node,))
 
     def _item(self, item: Node, scope: Scope, outputs: Outputs) -> list[Node]:
         """What to select in its place. Its columns are added to `outputs`."""
@@ -133,7 +152,7 @@ class Rewriter:
             item["alias"] = name
         picks = function_name(item) in _PICKING and len(item["arguments"]) <= 2 and item["arguments"]
         picked = self.expressions.reference(arguments_of(item)[0], scope) if picks else reference
-        if picked and not picked.path:
+        if picked and (not picked.path or self._passes_fields):
             node = arguments_of(item)[0] if picks else item
             if picks:  # the rest of the call, with the value left out of it
                 item["arguments"][0]["expression"] = self._syntax.expression("NULL")
@@ -141,8 +160,10 @@ class Rewriter:
                 item["arguments"][0]["expression"] = node
             outputs.known.append(replace(self._pass_on(node, picked), name=name))
         else:
-            outputs.known.append(Output(name, is_mixed=bool(picked and self.expressions.is_mixed(picked))))
+            output = Output(name, is_mixed=bool(picked and self.expressions.is_mixed(picked)))
+            read_before = self.expressions.pickles_read
             self.expressions.visit(item, scope)
+            outputs.known.append(replace(output, is_from_pickles=self.expressions.pickles_read > read_before))
         return [item]
 
     def _name_of(self, item: Node, reference: Reference | None) -> str:
@@ -203,9 +224,15 @@ class Rewriter:
             name, field = ".".join(leaf[len(parent.path) :]).replace("\0", "\\0") or "_", replace(parent, path=leaf)
             if any(f"{name.lower()}.".startswith(f"{other}.") for other in excluded):
                 continue
-            self.expressions.visit(item := replaced.get(name.lower()), scope)
-            items.append({**(item or self.expressions.value(field)), "alias": renamed.get(name.lower(), name)})
-            outputs.known.append(Output(items[-1]["alias"], is_mixed=not item and self.expressions.is_mixed(field)))
+            alias = renamed.get(name.lower(), name)
+            if item := replaced.get(name.lower()):
+                items += self._item({**item, "alias": alias}, scope, outputs)
+            elif self._passes_fields:
+                items.append({"alias": alias})
+                outputs.known.append(replace(self._pass_on_field(items[-1], field), name=alias))
+            else:
+                items.append({**self.expressions.value(field), "alias": alias})
+                outputs.known.append(Output(alias, is_mixed=self.expressions.is_mixed(field)))
         if not items:
             raise origins[0].fields.has_none(parent.path)
         self.expressions.has_changed = True

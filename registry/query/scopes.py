@@ -17,6 +17,7 @@ class Output:
     is_mixed: bool = False  # values of mixed types, read as text
     is_hidden: bool = False  # from stars
     nodes: tuple[Node, ...] = ()  # where its query selects an open column
+    is_from_pickles: bool = False  # computed from a column that SQL shows as pickles
 
     @property
     def is_open(self) -> bool:
@@ -25,6 +26,10 @@ class Output:
     @property
     def has_objects(self) -> bool:
         return any(column.has_objects for column in self.origins)
+
+    @property
+    def may_hold_pickles(self) -> bool:
+        return self.is_from_pickles or any(column.has_objects and column.physical for column in self.origins)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 import duckdb
 
 from registry.base.errors import QueryError, suggest
+from registry.query.columns import ValueColumn
 from registry.query.expressions import AVERAGES, MACROS
 from registry.query.given_tables import register_tables
 from registry.query.parameters import Params, bindable, by_identifier, checked_params
@@ -40,6 +41,7 @@ class Statement:
         self._given_params = checked_params(params)
         self._given_tables = register_tables(session, tables)
         self._tables: dict[str, SqlTable] = {}
+        self._from_pickles: list[bool] | None = None  # for each column of the answer, where that is known
         self.reword(sql)
 
     def reword(self, sql: str) -> None:
@@ -108,6 +110,13 @@ class Statement:
         if not self.functions.isdisjoint(AVERAGES) and self._averages_booleans():
             self._rewrite(tables, exact=exact, averages_booleans=True)
 
+    def may_hold_pickles(self, position: int) -> bool:
+        """Whether a column of the answer may be computed from pickles. Ask after `prepare` with `exact`."""
+        if self._from_pickles is None:
+            columns = (column for table in self.read_tables.values() for column in table.values)
+            return any(column.has_objects and (column.is_read_whole or self._is_opaque) for column in columns)
+        return self._from_pickles[position]
+
     def _is_named(self, column: str) -> bool:
         return self._reads_all or column.lower() in self._names
 
@@ -133,17 +142,25 @@ class Statement:
 
         params, keeps_names = by_identifier(self._given_params), averages_booleans
         while True:  # opening a column changes what its earlier uses must say
-            was_open, tree = [column.is_open for column in columns], copy.deepcopy(self.tree)
+            was_open, tree = _open_ones(columns), copy.deepcopy(self.tree)
             rewriter = Rewriter(
-                self.syntax, outputs_of, params, averages_booleans=averages_booleans, keeps_names=keeps_names
+                self.syntax,
+                outputs_of,
+                params,
+                averages_booleans=averages_booleans,
+                keeps_names=keeps_names,
+                passes_fields=exact,
             )
-            for output in rewriter.query(tree, Scope()).known:
+            outputs = rewriter.query(tree, Scope())
+            if not outputs.has_others and not self._is_opaque:
+                self._from_pickles = [output.may_hold_pickles for output in outputs.known]
+            for output in outputs.known:
                 if exact and _needs_cells(output):
                     for column in output.origins:
                         column.is_open = column.is_read_whole = True
                 else:
                     rewriter.close(output)
-            is_settled = was_open == [column.is_open for column in columns]
+            is_settled = was_open == _open_ones(columns)
             if is_settled and not rewriter.expressions.has_changed:
                 return
             if is_settled and keeps_names:
@@ -175,6 +192,10 @@ def _outputs(table: SqlTable) -> Outputs:
     values = [Output(column.name, (column,), column.reads_as_text) for column in table.values]
     hidden = [Output(WARNINGS, is_hidden=True)] if table.has_warnings else []
     return Outputs([*map(Output, table.first), *values, *map(Output, table.last), *hidden])
+
+
+def _open_ones(columns: list[ValueColumn]) -> list[ValueColumn]:
+    return [each for column in columns for each in (column, *column.passed_fields()) if each.is_open]
 
 
 def _needs_cells(output: Output) -> bool:

@@ -9,7 +9,7 @@ from registry.values.cells import result_identity
 from registry.values.data_pickles import HasObjects, load_data
 from registry.values.decode import PICKLED_TAGS, GetObject, decode
 from registry.values.identity import identity, pickle_identity
-from registry.values.names import FIELDS, IDENTITY, is_hidden
+from registry.values.names import FIELDS, IDENTITY, NOTES, is_hidden
 from registry.values.tags import PLAIN_TAGS
 
 _OF_A_PATH = " =str#1 "
@@ -60,7 +60,7 @@ def _paths_as_text(cells: dict[str, pa.Array], length: int) -> dict[str, pa.Arra
         return cells
     rows = pc.indices_nonzero(is_path).to_pylist()
     moved = {"str": cells[f"{FIELDS}:str"].filter(is_path).flatten(), "exact": cells["pickle"].filter(is_path)}
-    for tag in ("pickle", FIELDS, f"{FIELDS}:str"):
+    for tag in cells.keys() & {"pickle", FIELDS, NOTES, f"{FIELDS}:str"}:
         cells[tag] = pc.if_else(is_path, pa.nulls(length, cells[tag].type), cells[tag])
     for tag, values in moved.items():
         column = arrays.spread(values, rows, length)

@@ -30,6 +30,7 @@ from registry.values.tags import (
     build,
     classify,
     from_numpy,
+    lone_number,
     plain_scalar,
 )
 
@@ -70,6 +71,9 @@ class CellWriter:
         # Functions and enums get no such text: edited, they are other jobs, which one name would lump together.
         if self._arguments and isinstance(value, PurePath) and is_text(str(value)):
             tag, shown, is_exact = "str", str(value), False
+        elif not tag and (number := lone_number(value)) is not None:
+            # Under no plain tag, since those name a job, and an array's job is named by its identity alone.
+            tag, shown, is_exact = "float64" if type(number) is float else "int64", number, False
         if tag and is_exact:
             cell = Cell({tag: shown})
             if self._arguments and tag not in PLAIN_TAGS:
@@ -80,9 +84,9 @@ class CellWriter:
         if data is None:
             data = _dumps(value)
         if tag:
-            cell = Cell({tag: shown, **self._stored(data, EXACT, EXACT_LARGE)})
+            cell = Cell({tag: shown, **self.stored(data, EXACT, EXACT_LARGE)})
         else:
-            cell = self._stored(with_label(data, value) if has_objects else data, "pickle", "large")
+            cell = self.stored(with_label(data, value) if has_objects else data, "pickle", "large")
             cell.update(fields_of(value))
         if tag in PLAIN_TAGS and python_scalar(value) is not value:
             return cell  # a NumPy scalar is the same job as Python's
@@ -94,9 +98,9 @@ class CellWriter:
 
     def pickled(self, value: Any, tag: str = EXACT, large_tag: str = EXACT_LARGE) -> Cell:
         """Only the pickle, for a value that SQL never shows whole."""
-        return self._stored(_dumps(value), tag, large_tag)
+        return self.stored(_dumps(value), tag, large_tag)
 
-    def _stored(self, data: bytes, tag: str, large_tag: str) -> Cell:
+    def stored(self, data: bytes, tag: str, large_tag: str) -> Cell:
         return Cell({large_tag: self._put(data)} if len(data) > LARGE else {tag: data})
 
     def columns(self, values: Sequence[Any], kind: type | None = None) -> dict[str, pa.Array]:

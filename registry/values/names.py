@@ -17,6 +17,7 @@ FieldPath = tuple[str, ...]
 # Tags that SQL never shows: the value itself where another column only approximates it, and an identity.
 EXACT, EXACT_LARGE, IDENTITY = "exact", "exact:large", "identity"
 FIELDS = "fields"  # the outline of a pickled value; `fields:<tag>` lists those of its fields that have the tag
+NOTES = "fields:notes"  # on those of its fields that the outline and the lists do not tell exactly
 HIDDEN_TAGS = (EXACT, EXACT_LARGE, IDENTITY, FIELDS)
 WIDE = "wide"  # a result whose keys would make too many columns, pickled whole
 
@@ -25,6 +26,12 @@ NODE = "node"  # it has fields of its own
 VALUED = "valued"  # so has this: an enum's member that equals its value, as a StrEnum's does
 OPAQUE = "opaque"  # a whole value that has no fields
 CUT = "cut"  # it is past a limit, and was not kept
+
+# What a note says of a field. It goes on with the field's identity, or for a scalar with the name of its type.
+SCALAR = "scalar"  # NumPy's, kept as Python's
+LABEL = "label"  # it has neither an SQL type nor fields, and is kept as a text that names it
+OBJECT = "object"  # it is more than its fields
+NEAR = "near"  # what is kept equals it in SQL, as [1.0, 2.5] does [1, 2.5]
 
 
 class ColumnName(NamedTuple):
@@ -48,6 +55,16 @@ def escape(name: str) -> str:
 
 def unescape(escaped: str) -> str:
     return re.sub(rb"%(..)", lambda match: bytes([int(match[1], 16)]), escaped.encode()).decode()
+
+
+def path_word(path: FieldPath) -> str:
+    """How outlines and notes name a field."""
+    return "".join(f".{escape(key)}" for key in path)
+
+
+@functools.lru_cache(maxsize=8192)
+def word_path(word: str) -> FieldPath:
+    return tuple(map(unescape, word.split(".")[1:]))
 
 
 def parse_column(column: str) -> ColumnName | None:
@@ -74,6 +91,12 @@ def lacks_fields(columns: Iterable[str]) -> bool:
     """Whether these physical columns have pickled values with no fields, as format 1 stored them."""
     names = set(columns)
     return any(name.endswith("-pickle") and name.removesuffix("pickle") + FIELDS not in names for name in names)
+
+
+def lacks_notes(columns: Iterable[str]) -> bool:
+    """Whether these physical columns have fields with no notes, as release two stored them."""
+    names = set(columns)
+    return any(name.endswith(f"-{FIELDS}") and name.removesuffix(FIELDS) + NOTES not in names for name in names)
 
 
 def named(role: str, name: str, cells: Mapping[str, T]) -> dict[str, T]:

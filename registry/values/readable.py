@@ -3,7 +3,7 @@
 from typing import Any
 
 from registry.values.labels import label_of
-from registry.values.members import CLASS
+from registry.values.members import CLASS, DIGEST
 from registry.values.pickle_text import blob_text, is_pickle
 
 _MOST_ITEMS = 60
@@ -32,6 +32,8 @@ def _inner(value: Any) -> str:
 
 
 def _fields(fields: dict[Any, Any]) -> str:
+    if digest := fields.get(DIGEST):
+        return f"{_fields({key: item for key, item in fields.items() if key != DIGEST})} #{digest[:6]}"
     if not (name := fields.get(CLASS)):
         return "{" + ", ".join(f"{key!r}: {_inner(item)}" for key, item in fields.items()) + "}"
     own = {key: item for key, item in fields.items() if key != CLASS and item is not None}

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from registry.values import arrays
 from registry.values.identity import python_scalar
-from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, WIDE, is_text
+from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, NOTES, WIDE, is_text
 
 LARGE = 256 << 20  # a larger value is an object of its own
 MICROSECOND = dt.timedelta(microseconds=1)
@@ -34,6 +34,7 @@ ATOMS = frozenset(ATOM_TAGS)  # immutable, so a later call can't change them
 PLAIN_TAGS = (*ATOM_TAGS.values(), "bigint")  # these columns are their own identity
 ALWAYS_FIT = {"none", "bool", "float", "date"}
 _ARRAY_KINDS = {"bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_BARE_ARRAYS = {("numpy", "ndarray"), ("torch", "Tensor"), ("jaxlib", "ArrayImpl"), ("xarray", "DataArray")}
 
 
 def _micros(values: Sequence[dt.timedelta]) -> pa.Array:
@@ -49,6 +50,8 @@ _BUILDERS: dict[str, Callable[[Sequence[Any]], pa.Array]] = {
     "bool": arrays.booleans,
     "int": arrays.integers,
     "float": arrays.floats,
+    "int64": arrays.integers,
+    "float64": arrays.floats,
     "str": arrays.texts,
     "bigint": lambda values: arrays.texts(list(map(str, values))),
     "date": lambda values: (
@@ -61,7 +64,7 @@ _BUILDERS: dict[str, Callable[[Sequence[Any]], pa.Array]] = {
     ),
     "timedelta": _micros,
     "decimal": lambda values: pa.array(values, pa.decimal128(38, _DECIMAL_PLACES)),
-    **dict.fromkeys(("large", EXACT_LARGE, FIELDS), arrays.texts),
+    **dict.fromkeys(("large", EXACT_LARGE, FIELDS, NOTES), arrays.texts),
     **dict.fromkeys(("bytes", "pickle", EXACT, IDENTITY, WIDE), arrays.binaries),
 }
 
@@ -109,6 +112,15 @@ def classify(value: Any) -> tuple[str | None, Any, bool]:
     elif (plain := plain_scalar(value)) is not value:
         return *classify(plain)[:2], False
     return None, None, False
+
+
+def lone_number(value: Any) -> bool | int | float | None:
+    """The number in an array of no dimensions. None for anything else, such as a subclass that adds a unit."""
+    kind = type(value)
+    if (kind.__module__.partition(".")[0], kind.__name__) not in _BARE_ARRAYS or value.ndim:
+        return None
+    number = value.item() if getattr(value.dtype, "kind", "f") in "biuf" else None
+    return number if type(number) in (bool, float) or (type(number) is int and number < 2**63) else None
 
 
 def _dtype_name(dtype: Any) -> str:
