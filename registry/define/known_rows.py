@@ -34,7 +34,9 @@ def find_rows(rows: JobRows, files: Files, map_: Map) -> list[int | None]:
     """For each row, the id of its job if the map has it."""
 
     def read(part: Part) -> list[pa.Table]:
-        return list(JobRows(files, [part], part.jobs & map_.jobs).tables())
+        rows = JobRows(files, [part], part.jobs & map_.jobs)
+        names = {"job_id", *rows.key_names()}  # the values themselves may be gigabytes
+        return [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
 
     with _lock:
         known = _known.setdefault(files, {}).setdefault(map_.number, _KnownRows())

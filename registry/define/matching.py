@@ -53,7 +53,9 @@ def with_repeats(rows: JobRows, stage_files: Files, config: Config) -> JobRows:
 def _plainly_distinct(rows: JobRows) -> bool:
     """Without DuckDB: there are few rows, or one column alone tells them apart."""
     if len(rows.jobs) <= 2048:
-        columns = [column.to_pylist() for column in key_columns(arrays.stack(list(rows.tables()))).values()]
+        names = rows.key_names()  # the values themselves may be gigabytes
+        keys = [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
+        columns = [column.to_pylist() for column in key_columns(arrays.stack(keys)).values()]
         return len(set(zip(*columns, strict=True))) == len(rows.jobs)
     if _has_rising_column(rows):
         return True
