@@ -8,6 +8,7 @@ from registry.freezing import import_hooks, origins
 
 Values = dict[tuple[str, str], Any]  # by the name of a logger, and of what is set in it
 
+_OWN_CLASS = "has its library's class"  # as astropy's has: made before the import, it would be a plain one
 _STYLES = {"PercentStyle": "%", "StrFormatStyle": "{", "StringTemplateStyle": "$"}
 
 
@@ -25,6 +26,8 @@ def read(logging: Any) -> Values:
             continue
         if logger.level or not name:
             values[name, "level"] = logger.level
+        if name and type(logger).__module__.partition(".")[0] == name.partition(".")[0]:
+            values[name, _OWN_CLASS] = True
         if logger.disabled:
             values[name, "disabled"] = True
         if not logger.propagate:
@@ -40,7 +43,8 @@ def defaults(logging: Any) -> Values:
 
 
 def write(logging: Any, values: Values) -> None:
-    _set(logging, values)
+    unmade = {name for name, what in values if what == _OWN_CLASS} - logging.root.manager.loggerDict.keys()
+    _set(logging, {key: value for key, value in values.items() if key[0] not in unmade})
     # A library sets up its own logger as it is imported, which in the script came first.
     for library in {name.partition(".")[0] for name, _ in values if name}:
         if not import_hooks.is_loaded(library):
@@ -74,7 +78,7 @@ def _set(logging: Any, values: Values) -> None:
             logger.setLevel(value)
         elif what == "handler":
             _log_to_job(logging, logger, *value)
-        else:
+        elif what != _OWN_CLASS:
             setattr(logger, what, value)
 
 

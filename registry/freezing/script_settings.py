@@ -56,7 +56,16 @@ def arithmetic() -> list[Any]:
             values += context.prec, context.rounding
     if import_hooks.is_loaded("torch") and (dtype := str(sys.modules["torch"].get_default_dtype())) != "torch.float32":
         values.append(dtype)
+    if import_hooks.is_loaded("jax") and sys.modules["jax"].config.jax_enable_x64:
+        values.append("jax_enable_x64")
+    if import_hooks.is_loaded("mpmath") and (bits := sys.modules["mpmath"].mp.prec) != _MPMATH_DEFAULTS["mp", "prec"]:
+        values.append(f"mpmath {bits}")
     return values
+
+
+def for_loading(pickled: dict[str, bytes]) -> dict[str, bytes]:
+    """Those that must hold while code and values are loaded: JAX would narrow an array as it unpickles it."""
+    return {name: data for name, data in pickled.items() if name in ("jax", "mpmath")}
 
 
 def apply(pickled: dict[str, bytes]) -> None:
@@ -195,6 +204,43 @@ def _write_torch(torch: Any, values: Values) -> None:
         cudnn.enabled, cudnn.deterministic, cudnn.benchmark = values["cudnn"]
 
 
+# Devices and caches are left out: they belong to the machine.
+_JAX_DEFAULTS = {
+    "jax_enable_x64": False,
+    "jax_default_matmul_precision": None,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_threefry_partitionable": True,
+    "jax_random_seed_offset": 0,
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_debug_nans": False,
+    "jax_debug_infs": False,
+    "jax_disable_jit": False,
+}
+
+
+def _read_jax(jax: Any) -> Values:
+    values = {name: value for name, value in jax.config.values.items() if name in _JAX_DEFAULTS}
+    return {name: getattr(value, "value", value) for name, value in values.items()}  # some are enums
+
+
+def _write_jax(jax: Any, values: Values) -> None:
+    for name, value in values.items():
+        jax.config.update(name, value)
+
+
+_MPMATH_DEFAULTS = {("mp", "prec"): 53, ("mp", "trap_complex"): False, ("mp", "pretty"): False, ("iv", "prec"): 53}
+
+
+def _read_mpmath(mpmath: Any) -> Values:
+    return {(context, name): getattr(getattr(mpmath, context), name) for context, name in _MPMATH_DEFAULTS}
+
+
+def _write_mpmath(mpmath: Any, values: Values) -> None:
+    for (context, name), value in values.items():
+        setattr(getattr(mpmath, context), name, value)
+
+
 _TABLE = {
     "sys": _Library(_read_sys, lambda _: {"setrecursionlimit": 1000, "set_int_max_str_digits": 4300}, _call_setters),
     "warnings": _Library(script_warnings.read, lambda _: {}, script_warnings.write, script_warnings.scripts_own),
@@ -221,4 +267,6 @@ _TABLE = {
         _write_matplotlib,
     ),
     "torch": _Library(_read_torch, lambda torch: _TORCH_DEFAULTS | {"set_default_dtype": torch.float32}, _write_torch),
+    "jax": _Library(_read_jax, lambda _: _JAX_DEFAULTS, _write_jax),
+    "mpmath": _Library(_read_mpmath, lambda _: _MPMATH_DEFAULTS, _write_mpmath),
 }

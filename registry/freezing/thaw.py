@@ -39,6 +39,7 @@ def thaw(record: Mapping[str, Any], objects: ObjectStore) -> Thawed:
     _replaced.append(sys.modules["__main__"])
     frozen = _Frozen(record, objects)
     frozen.install(_MainName(record, objects), lines_until_edited=False)
+    script_settings.apply(script_settings.for_loading(_script_settings(record, objects)))
     return frozen.load()
 
 
@@ -68,8 +69,10 @@ def thaw_here(record: Mapping[str, Any], objects: ObjectStore) -> Iterator[Thawe
     classes, apart = dict(byvalue.latest), dict(pickles.stored_apart)
     try:
         frozen.install(_MainName(record, objects), lines_until_edited=True)
-        thawed = frozen.load()
-        with script_settings.applied_here(_script_settings(record, objects)):
+        settings = _script_settings(record, objects)
+        with script_settings.applied_here(script_settings.for_loading(settings)):
+            thawed = frozen.load()
+        with script_settings.applied_here(settings):
             yield thawed
     finally:
         with suppress(ValueError):

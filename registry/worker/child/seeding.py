@@ -1,10 +1,13 @@
 """A job's random streams. Each takes its own part of a hash of the job's seed, so they are independent.
 
 `random`, NumPy, torch and `current_job().rng` have the four quarters of one hash. Numba's two have halves of another.
+Each NumPy generator that a call makes without a seed has a hash of its own.
 """
 
 import _random
 import importlib.util
+import itertools
+import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +17,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from registry.freezing import import_hooks
 from registry.store.arguments import REPEAT
 from registry.store.maps import Version
 from registry.values.arrays import columns_of
@@ -52,6 +56,9 @@ def _numba_states(module: Any) -> tuple[int, int]:
 
 
 _NUMBA = "numba._helperlib"
+_ENTROPY = "numpy.random.bit_generator"  # whose `randbits` seeds every generator that is given no seed
+_system_bits = random.SystemRandom().getrandbits
+_CALLERS = ("registry.worker.child.single_calls", "registry.worker.replay")
 _LIBRARIES: dict[str, Callable[[Any, bytes], None]] = {
     "numpy.random": _seed_numpy,
     "torch": _seed_torch,
@@ -65,6 +72,20 @@ class Streams:
     def __init__(self) -> None:
         self._streams = b""
         self._finding = False
+        self._generators = itertools.count()
+        self._process = os.getpid()
+
+    def install(self) -> None:
+        """From now on, libraries that are imported and generators that are made take their seeds from here."""
+        sys.meta_path.insert(0, self)
+        import_hooks.when_imported(_ENTROPY, lambda: setattr(sys.modules[_ENTROPY], "randbits", self._entropy))
+
+    def _entropy(self, bits: int) -> int:
+        # Forked copies would all count alike, and an import happens in whichever job comes first.
+        if not self._streams or os.getpid() != self._process or _is_importing():
+            return _system_bits(bits)
+        own = blake2b(b"%s%x" % (self._streams, next(self._generators)), person=b"generators").digest()
+        return int.from_bytes(own[: bits // 8], "little")
 
     def seed(self, seed: bytes) -> None:
         next(self.seed_each([seed]))
@@ -76,6 +97,7 @@ class Streams:
         modules, module_count, loaded = sys.modules, 0, []
         for count, seed in enumerate(seeds):
             self._streams = streams = blake2b(seed).digest()
+            self._generators = itertools.count()
             seed_random(generator, number(streams[:16], "little"))
             generator.gauss_next = None
             if len(modules) != module_count:
@@ -104,6 +126,16 @@ class Streams:
         return spec
 
 
+def _is_importing() -> bool:
+    """Whether the call is in an import. One that began before the call, as of a test or a script, doesn't count."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in _CALLERS:
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            return True
+        frame = frame.f_back
+    return False
+
+
 @contextmanager
 def seeded(seed: bytes) -> Iterator[None]:
     """Seed the global generators for one call in the user's own process, then put theirs back."""
@@ -113,11 +145,14 @@ def seeded(seed: bytes) -> Iterator[None]:
     compiled = {state: numba.rnd_get_state(state) for state in _numba_states(numba)} if numba else {}
     streams = Streams()
     streams.seed(seed)
-    sys.meta_path.insert(0, streams)
     try:
-        yield
+        with import_hooks.for_a_while():
+            streams.install()
+            yield
     finally:
         sys.meta_path.remove(streams)
+        if _ENTROPY in sys.modules:
+            vars(sys.modules[_ENTROPY])["randbits"] = _system_bits
         random.setstate(states[0])
         if numpy:
             numpy.set_state(states[1])

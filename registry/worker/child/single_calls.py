@@ -1,7 +1,6 @@
 """One call for each job, in bursts of about two milliseconds."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -35,7 +34,7 @@ class SingleCalls(Caller):
         self._arguments = _Arguments(self._files, function.version)
         self._streams = seeding.Streams()
         if function.version.seed is not None:
-            sys.meta_path.insert(0, self._streams)
+            self._streams.install()
         cursor = self._shared.slots[CURSOR : CURSOR + 1]
         # If a call returns in a forked copy, the loop trips on the cursor, or has no further position.
         os.register_at_fork(after_in_child=cursor.release)
