@@ -182,9 +182,11 @@ def _length(values: Any) -> int | None:
 
 
 def _reader(name: str, values: Any) -> Callable[[int, Capture], Any]:
-    from registry.values.foreign import is_column, slice_column
+    from registry.values.foreign import is_column, slice_column, with_one_type
 
     position = 0
+    if is_column(values):
+        values = with_one_type(values)  # decided for the whole column, and not block by block
 
     def read_slice(count: int, capture: Capture) -> Any:
         nonlocal position
@@ -241,6 +243,9 @@ def _rows(dicts: Iterable[Any]) -> ArgumentSource:
 
 
 def streamed(blocks: Iterator[Columns]) -> ArgumentSource:
+    from registry.values.foreign import with_one_type
+
+    blocks = ({name: with_one_type(values) for name, values in block.items()} for block in blocks)
     current = next(blocks)
     names, position = list(current), 0
 

@@ -12,21 +12,22 @@ from registry.values.frames import frame_kind
 from registry.values.tags import from_numpy, plain_scalar
 
 
-def _is(value: Any, module: str, *names: str) -> bool:
+def is_a(value: Any, module: str, *names: str) -> bool:
+    """`isinstance`, without importing the library."""
     return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in names))
 
 
 def is_column(value: Any) -> bool:
     return (
         isinstance(value, pa.Array | pa.ChunkedArray)
-        or (_is(value, "numpy", "ndarray") and value.ndim == 1)
-        or _is(value, "pandas", "Series", "Index")
-        or _is(value, "polars", "Series")
+        or (is_a(value, "numpy", "ndarray") and value.ndim == 1)
+        or is_a(value, "pandas", "Series", "Index")
+        or is_a(value, "polars", "Series")
     )
 
 
 def slice_column(column: Any, start: int, stop: int) -> Any:
-    return column.iloc[start:stop] if _is(column, "pandas", "Series") else column[start:stop]
+    return column.iloc[start:stop] if is_a(column, "pandas", "Series") else column[start:stop]
 
 
 def frame_columns(frame: Any, *, with_labels: bool = False) -> list[tuple[Any, Any]]:
@@ -47,7 +48,7 @@ def frame_columns(frame: Any, *, with_labels: bool = False) -> list[tuple[Any, A
 
 
 def column_cells(column: Any, writer: CellWriter) -> dict[str, pa.Array]:
-    simple = _simplify(column)
+    simple = _simplify(with_one_type(column))
     if isinstance(simple, pa.Array):
         if (cells := _arrow_cells(simple)) is not None:
             return cells
@@ -57,12 +58,47 @@ def column_cells(column: Any, writer: CellWriter) -> dict[str, pa.Array]:
     return writer.columns(simple)
 
 
+def with_one_type(column: Any) -> Any:
+    """If some of a column's times are too fine for Python's, a list of them all in their library's type."""
+    if is_a(column, "polars", "Series") and getattr(column.dtype, "time_unit", None) == "ns":
+        column = column.to_arrow()
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        if (pa.types.is_timestamp(column.type) or pa.types.is_duration(column.type)) and column.type.unit == "ns":
+            import pyarrow.compute as pc
+
+            nanoseconds = column.cast(pa.int64())
+            if pc.any(pc.not_equal(pc.multiply(pc.divide(nanoseconds, 1000), 1000), nanoseconds)).as_py():
+                return column.to_pylist()
+    elif is_a(column, "pandas", "Series", "Index") and column.dtype.kind in "mM":
+        if "[ns" in str(column.dtype) and _has_fine_times(column.dropna().to_numpy(f"{column.dtype.kind}8[ns]")):
+            return [None if gap else value for value, gap in zip(column.tolist(), column.isna(), strict=True)]
+    elif is_a(column, "numpy", "ndarray") and column.dtype.kind in "mM" and _has_fine_times(column):
+        numpy = sys.modules["numpy"]
+        return [None if value is numpy.ma.masked or numpy.isnat(value) else value for value in column]
+    return column
+
+
+def _has_fine_times(array: Any) -> bool:
+    numpy = sys.modules["numpy"]
+    if numpy.datetime_data(array.dtype)[0] not in ("ns", "ps", "fs", "as"):
+        return False
+    return bool(((array.astype(f"{array.dtype.kind}8[us]") != array) & ~numpy.isnat(array)).any())
+
+
+def numpy_values(array: Any) -> list[Any]:
+    """What a loop over it gives, with Python's scalars for NumPy's, and None for what is masked."""
+    ma = sys.modules["numpy"].ma
+    if type(array) is ma.MaskedArray and array.ndim == 1 and array.dtype.kind not in "mMV":
+        return list(array.tolist())  # the same, but far quicker
+    return [None if value is ma.masked else plain_scalar(value) for value in array]
+
+
 def _simplify(column: Any) -> Any:
     """An Arrow array where that changes no value, else a list."""
-    if _is(column, "polars", "Series"):
+    if is_a(column, "polars", "Series"):
         column = column.to_list() if str(column.dtype) in ("Object", "Int128", "UInt128") else column.to_arrow()
-    elif _is(column, "pandas", "Series", "Index"):
-        if _is(column.dtype, "numpy", "dtype"):
+    elif is_a(column, "pandas", "Series", "Index"):
+        if is_a(column.dtype, "numpy", "dtype"):
             column = column.to_numpy()
         elif (
             hasattr(column.array, "__arrow_array__")
@@ -76,8 +112,11 @@ def _simplify(column: Any) -> Any:
             column = column.array.__arrow_array__()
         else:
             return [None if gap else plain_scalar(v) for v, gap in zip(column.tolist(), column.isna(), strict=True)]
-    if _is(column, "numpy", "ndarray"):
-        if type(column).__name__ == "MaskedArray" or column.dtype.kind in "SUV":
+    if is_a(column, "numpy", "ndarray"):
+        numpy = sys.modules["numpy"]
+        if type(column) not in (numpy.ndarray, numpy.memmap):  # it may have a unit, or a mask
+            return numpy_values(column)
+        if column.dtype.kind in "SUV" and not column.dtype.names:
             return column.tolist()
         if column.dtype.kind in "biuf" and column.itemsize <= 8:
             return from_numpy(column)

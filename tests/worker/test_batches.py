@@ -85,7 +85,7 @@ def returns(form, x, scratch=np.zeros(3)):  # noqa: B008
         "records": lambda: [{"a": value, "b": [value]} for value in x.tolist()],
         "matrix": lambda: np.array([x, -x], "int32").T,
         "cube": lambda: x.reshape(-1, 1, 1),
-        "nullable": lambda: pd.Series(x, index=x[::-1], dtype="Int64").where(x != 1),
+        "nullable": lambda: pd.Series(x, index=x[::-1] + 10, dtype="Int64").where(x != 1),
         "polars": lambda: pl.Series(x).cast(pl.String),
         "arrow": lambda: pa.chunked_array([x[:1], x[1:]]),
         "dict": lambda: {"a": x, "c": [(value,) for value in x.tolist()], "d": np.array([x, x], float).T},

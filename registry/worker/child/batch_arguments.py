@@ -11,7 +11,7 @@ from registry.store.maps import Version
 from registry.store.objects import Objects
 from registry.values import arrays
 from registry.values.decode import decode
-from registry.values.names import ARGUMENT, by_name
+from registry.values.names import ARGUMENT, EXACT, by_name
 
 # By tag: the dtype that Arrow's buffer has, and the one that the function gets.
 _DTYPES = {
@@ -47,4 +47,14 @@ class BatchArguments:
             if tag == "bool":
                 bits = numpy.frombuffer(data, "u1")[start // 8 :]
                 return numpy.unpackbits(bits, count=start % 8 + count, bitorder="little")[start % 8 :].view(bool)
-        return numpy.fromiter(decode(cells, count, self._get), object, count)
+        values = decode(cells, count, self._get)
+        if cells.keys() <= {"int", "float", EXACT} and all(map(_is_number, values)):
+            if "float" not in cells:
+                return numpy.array(values, "i8")
+            if all(isinstance(value, float) or float(value) == int(value) for value in values):
+                return numpy.array(values, "f8")
+        return numpy.fromiter(values, object, count)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, numpy.int64, numpy.float64)

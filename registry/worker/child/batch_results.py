@@ -10,11 +10,12 @@ import pyarrow as pa
 from registry.base.units import show_count
 from registry.values import arrays
 from registry.values.cells import ATOMS, CellWriter
-from registry.values.foreign import column_cells, frame_columns, is_column, slice_column
+from registry.values.foreign import column_cells, frame_columns, is_a, is_column, numpy_values, slice_column
 from registry.values.frames import frame_kind
 from registry.values.names import KEY, RESULT, named
 from registry.values.results import SHAPE
 from registry.values.tags import classify, plain_scalar
+from registry.worker.child.batch_order import Arguments, LostOrder, in_row_order
 from registry.worker.child.held_outcomes import HeldOutcomes
 
 _ADVICE = "With batch=, return a value for each row: an array, list or series, or a dict of those or a data frame."
@@ -31,26 +32,49 @@ class WrongShape(Exception):
         self.length = length
 
 
-def checked(returned: Any, rows: int) -> Returned:
+def checked(returned: Any, rows: int, arguments: Arguments) -> Returned:
+    if is_a(returned, "astropy.table", "Table"):
+        returned = dict(returned.columns)  # as an array it would lose its units
     if frame_kind(returned):
-        pairs = frame_columns(returned)
+        pairs = frame_columns(_in_order(returned, rows, arguments))
+        if frame_kind(returned) == "pandas":  # its index has been followed
+            pairs = [(label, _without_index(column)) for label, column in pairs]
         returned = {str(label): column for label, column in pairs}
         if len(returned) < len(pairs):
             raise WrongShape("a data frame in which two columns have one name")
     if not isinstance(returned, Mapping):
-        return _column(returned, rows, "")
+        return _column(returned, rows, arguments, "")
     if not returned:
         raise WrongShape("no columns")
-    return {key: _column(value, rows, f" under {key!r}") for key, value in returned.items()}
+    return {key: _column(value, rows, arguments, f" under {key!r}") for key, value in returned.items()}
 
 
-def _column(value: Any, rows: int, where: str) -> Column:
+def _in_order(value: Any, rows: int, arguments: Arguments) -> Any:
+    try:
+        return in_row_order(value, rows, arguments)
+    except LostOrder as lost:
+        raise WrongShape(
+            f"its rows in another order, under an index of {lost} that has equal labels, so they can't be put back; "
+            "keep the index that the frame was made with"
+        ) from None
+
+
+def _without_index(column: Any) -> Any:
+    return column.reset_index(drop=True) if is_a(column, "pandas", "Series") else column
+
+
+def _column(value: Any, rows: int, arguments: Arguments, where: str) -> Column:
+    if is_a(value, "xarray", "DataArray"):
+        value = value.to_series() if value.ndim == 1 and not _has_unit(value.data) else value.data
+    value = _in_order(value, rows, arguments)
     if isinstance(value, tuple) and any(isinstance(item, list | numpy.ndarray) or is_column(item) for item in value):
         raise WrongShape(f"a tuple of arrays{where}, which could be rows or columns")
     if isinstance(value, tuple | range):
         value = list(value)
     elif "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].api.extensions.ExtensionArray):
         value = sys.modules["pandas"].Series(value)
+    elif _has_unit(value) and not isinstance(value, numpy.ndarray):
+        value = list(value) if value.ndim else value
     elif hasattr(value, "__array__") and not (is_column(value) or isinstance(value, numpy.ndarray | numpy.generic)):
         value = numpy.asarray(value)  # a tensor, or the like
     if not (isinstance(value, list) or is_column(value) or (isinstance(value, numpy.ndarray) and value.ndim)):
@@ -61,6 +85,28 @@ def _column(value: Any, rows: int, where: str) -> Column:
     return value
 
 
+def _has_unit(value: Any) -> bool:
+    """As pint's quantities have, which NumPy would strip of it."""
+    return hasattr(type(value), "units") and hasattr(value, "ndim")
+
+
+def is_square(returned: Any, rows: int) -> bool:
+    """Whether it would have the right length also if the rows were along another of its axes."""
+    if isinstance(returned, Mapping):
+        return any(is_square(column, rows) for column in returned.values())
+    if len(shape := _shape(returned)) > 1:
+        return rows in shape[1:]
+    first = returned[0] if isinstance(returned, list | tuple) and returned else None
+    if isinstance(first, list | tuple):
+        return len(first) == rows or is_square(first, rows)
+    return rows in _shape(first)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    shape = getattr(value, "shape", None)
+    return shape if isinstance(shape, tuple) else ()
+
+
 def values_of(returned: Returned) -> list[Any]:
     """A Python value for each row."""
     if isinstance(returned, dict):
@@ -68,9 +114,9 @@ def values_of(returned: Returned) -> list[Any]:
     if isinstance(returned, list):
         return returned
     if isinstance(returned, numpy.ndarray):
-        if returned.ndim == 1 and (returned.dtype.kind not in "mM" or type(returned) is not numpy.ndarray):
+        if type(returned) is numpy.ndarray and returned.ndim == 1 and returned.dtype.kind not in "mMV":
             return list(returned.tolist())
-        return list(map(plain_scalar, returned))
+        return numpy_values(returned)
     return list(map(plain_scalar, returned.to_pylist() if hasattr(returned, "to_pylist") else returned.to_list()))
 
 

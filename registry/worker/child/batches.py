@@ -1,6 +1,7 @@
 """One call for many jobs, with an array for each argument: `map(batch=)`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -9,7 +10,8 @@ from registry.base.errors import DamageError, RegistryError, StorageError
 from registry.store.files import Files
 from registry.worker.child import batch_results
 from registry.worker.child.batch_arguments import BatchArguments
-from registry.worker.child.batch_results import WrongShape
+from registry.worker.child.batch_order import UnclearOrder
+from registry.worker.child.batch_results import Returned, WrongShape
 from registry.worker.child.batch_sizes import BatchSizes
 from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, Caller, Ended, Function, Surroundings
 from registry.worker.job import set_job_finder
@@ -26,7 +28,8 @@ class Batches(Caller):
         super().__init__(function, surroundings)
         self._sizes = BatchSizes(self._setup, self._shared)
         self._has_passed = False  # whether the last batch did
-        self._has_ever_passed = False
+        self._passed_sizes: set[int] = set()
+        self._unclear_size = 0  # of the last batch, if its order was unclear
         self._wrong: WrongShape | None = None
         set_job_finder(_no_job)
         # Once glibc has freed a block this large, it reuses smaller ones, and doesn't map each batch's arrays anew.
@@ -39,20 +42,33 @@ class Batches(Caller):
 
     def next_size(self, start: int) -> int:
         size = self._sizes.next(start)
+        if self._unclear_size:
+            size = min(size, self._unclear_size // 2)
         return min(size, BURST) if self._task.announce else size  # the search for a row that kills whole workers
 
     def call(self, start: int, size: int) -> Ended:
         self._sizes.begin(start, size)
-        self._has_passed, context = False, BAD_ARGUMENTS
+        self._has_passed, self._unclear_size, context = False, 0, BAD_ARGUMENTS
         try:
             columns = self._arguments.slice(start, size)
             context = ""
             returned = self._function.call(columns)
             context = BAD_RESULT
-            returned = batch_results.checked(returned, size)
-            if self._wrong and self._wrong.length == size and not self._has_ever_passed:
+            by_row = self._checked(returned, start, size)
+            if size > 1 and self._passed_sizes <= {size} and batch_results.is_square(returned, size):
+                # Only another number of rows tells which axis is theirs. The batch is then called again.
+                context, fewer = "", min(2, size - 1)
+                trial = self._function.call(self._arguments.slice(start, fewer))
+                with suppress(UnclearOrder):
+                    self._checked(trial, start, fewer)
+                self._passed_sizes.add(fewer)
+                return Ended(rows=0)
+            if self._wrong and self._wrong.length == size and not self._passed_sizes:
                 raise self._wrong  # it returns that many whatever it is given
-            batch_results.hold(returned, size, self._held)
+            batch_results.hold(by_row, size, self._held)
+        except UnclearOrder:
+            self._unclear_size = size
+            return Ended(rows=0)
         except WrongShape as error:
             self._wrong = error
             rows = int(max(1, min(size, _MOST_FAILED_AT_ONCE, self._task.failures_left)))
@@ -66,8 +82,15 @@ class Batches(Caller):
                 stack = stack.tb_next
             error = BaseException.with_traceback(error, None if context == BAD_RESULT else stack)
             return Ended(error, context, rows=1 if size == 1 else 0)
-        self._has_passed = self._has_ever_passed = True
+        self._has_passed = True
+        self._passed_sizes.add(size)
         return Ended(rows=size)
+
+    def _checked(self, returned: Any, start: int, size: int) -> Returned:
+        names = self._function.version.arguments
+        return batch_results.checked(
+            returned, size, lambda: dict(zip(names, self._arguments.slice(start, size), strict=True))
+        )
 
     def learn(self, jobs: int, seconds: float) -> None:
         if jobs and self._has_passed:
@@ -83,7 +106,7 @@ class Batches(Caller):
         def call() -> Any:
             set_job_finder(_no_job)
             try:
-                return batch_results.values_of(batch_results.checked(function.call(columns), 1))[0]
+                return batch_results.values_of(batch_results.checked(function.call(columns), 1, dict))[0]
             except WrongShape as error:
                 raise ValueError(str(error)) from None
 
