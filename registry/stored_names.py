@@ -2,6 +2,7 @@
 
 - Pickles name the loaders in `freezing.byvalue`, `pickles`, `type_hints`, `lazy_imports`, `shared_values` and
   `exceptions`, and call them with the signatures that they have. Those of format 1 name them by the paths in `_MOVED`.
+- Pickles that held a secret name the loaders in `freezing.pickled_secrets`.
 - Frozen code names `worker.job.current_job`, `adapters.command.Command`, and what is in `adapters.callers`.
 - A running worker of release 1, whose package is replaced under it, imports some modules late, from the new files:
   `values.fingerprint`, `values.uses`, `values.syntax`, `values.pandas_rows` and `store.group_rows`. They keep their

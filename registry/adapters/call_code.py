@@ -44,6 +44,7 @@ class SplitCall(NamedTuple):
     keywords: tuple[str, ...]
     around: Around
     is_packed: bool = False
+    bound: tuple[int, ...] = ()  # the places in `row` of what came with the function, and is no argument of the call
 
     def packed(self) -> "SplitCall":
         """For a row whose values share a part, as a model and its optimiser do, and so must be stored as one."""
@@ -62,6 +63,7 @@ _NOTHING = _Held()
 
 
 def split_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], around: Around = nullcontext) -> SplitCall:
+    given, given_names = len(args), set(kwargs)
     while True:
         if type(fn) is functools.partial and not any(type(a).__name__ == "_PlaceholderType" for a in fn.args):
             fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
@@ -77,7 +79,12 @@ def split_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], around: 
         raise TypeError(f"{type(fn).__name__!r} object is not callable")
     code, held, values = _split_function(fn)
     key = code, held, len(args), tuple(kwargs), around
-    return SplitCall(fn, key, [*values, *args, *kwargs.values()], held, len(args), tuple(kwargs), around)
+    row, keywords_at = [*values, *args, *kwargs.values()], len(values) + len(args)
+    bound = (
+        *range(keywords_at - given),
+        *(at for at, name in enumerate(kwargs, keywords_at) if name not in given_names),
+    )
+    return SplitCall(fn, key, row, held, len(args), tuple(kwargs), around, bound=bound)
 
 
 def _split_function(fn: Any) -> tuple[Hashable, _Held | None, list[Any]]:
@@ -147,17 +154,27 @@ class _Freezing:
         self._changes = Changes(frozen.live.with_constants(loaded), moment)
         self._surroundings = self._read_surroundings()
         self._period: object = None  # the last in which those were found the same
-        frozen = frozen.detached(objects)
         columns = _columns(call)
         # Two lambdas that are values in their rows differ by those, but each gets a map of its own too.
         inner = functions_in(call.function)[:1] if call.held is None else []
         codes = [code_digest(function.__code__).hex() for function in inner]
-        described = [sorted(frozen.parts.items()), columns, codes, script_settings.arithmetic()]
-        digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+        def digest_of(parts: dict[str, str]) -> str:
+            described = [sorted(parts.items()), columns, codes, script_settings.arithmetic()]
+            return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+        digest = digest_of(frozen.parts)
         stem = _identifier(function_name(call.function))
         # The name tells which marks a map has.
         name, crc_name = f"{stem}_{digest[12:24]}", f"{stem}_{digest[:12]}"
         state = store.log.read()
+        if frozen.unconcealed_parts:
+            # Release 2 named the map after a secret's value. Its code notes our name, to be found under a new value.
+            frozen = frozen.noting(known_as=name)
+            maps = state.maps.values()
+            noted = (each.name for each in maps if each.versions[each.version].code.get("known_as") == name)
+            crc_name = next(noted, f"{stem}_{digest_of(frozen.unconcealed_parts)[:12]}")
+        frozen = frozen.detached(objects)
         has_crc_marks = state.find_map(name) is None and state.find_map(crc_name) is not None
         self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks)
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from registry.freezing import byvalue, pickles, shared_values
+from registry.base import secrets
+from registry.freezing import byvalue, pickled_secrets, pickles, shared_values
 from registry.freezing.fingerprint import SCALARS, Walk
 from registry.freezing.live_code import Changes, LiveCode, Moment
 from registry.freezing.reach import Reach
@@ -21,6 +22,7 @@ from registry.values.fields import fields_of
 from registry.values.identity import encoding, identity, python_scalar
 from registry.values.labels import with_label
 from registry.values.names import IDENTITY
+from registry.values.secret_cells import refusal
 from registry.values.tags import ATOMS
 
 _LARGE = 64 << 10  # bytes
@@ -69,6 +71,7 @@ class CallValues:
         self._writer = CellWriter(objects.put, arguments=True)
         self._known: OrderedDict[Hashable, Captured] = OrderedDict()  # by what a value pickles to
         self._classes: dict[type, Changes] = {}  # pickling remembers each class, with its methods' globals
+        self._without_secrets: set[bytes] = set()  # digests of pickles
         self._moment = Moment()
         # What has been read in this moment.
         self._read: dict[tuple[int, bool], tuple[Any, Captured, dict[int, Any]]] = {}  # by the value's id
@@ -87,6 +90,24 @@ class CallValues:
     def end(self) -> None:
         """After a moment's last call, so that none of the user's values is kept alive."""
         self._moment, self._read, self._names = Moment(), {}, {}
+
+    def concealed(self, value: Any) -> Any:
+        """For what a function brings along, such as a default or `self`: a secret in it goes by name, as a global's."""
+        if is_plain(value) and not (isinstance(value, str | bytes) and secrets.current().name_in(value)):
+            return value
+        pickled = hashlib.sha256(pickles.dumps_apart(value, _LARGE).data).digest()
+        if pickled in self._without_secrets:
+            return value
+        reach = Reach(value, {}, closely=True, exactly=True, conceals=True)
+        used = [*reach.used, *reach.follow_strings()]
+        if not reach.walk.saw_secret:
+            if len(self._without_secrets) >= _MOST_REMEMBERED:
+                self._without_secrets.clear()
+            self._without_secrets.add(pickled)
+            return value
+        pickles.forget()
+        digests = [reach.digests[0][1], *sorted(part.digest for part in used)]
+        return Keyed(byvalue.Call(pickle.loads, pickled_secrets.concealed(pickles.dumps(value))), b"".join(digests))
 
     def capture(self, values: Sequence[Any]) -> list[Any] | None:
         """Each as itself if it is plain, and else Captured. None if two share a part, which storing them would undo."""
@@ -140,6 +161,8 @@ class CallValues:
     def _pickle(self, value: Any) -> tuple[pickles.Apart, tuple[bytes, tuple[str, ...]]]:
         """Also returns the digests of the pickle and of its large arrays, which are stored."""
         pickled = pickles.dumps_apart(value, _LARGE)
+        if variable := next(filter(None, map(pickled_secrets.name_in_buffer, pickled.buffers)), None):
+            raise refusal("An argument", variable)
         names = tuple(self._store_buffer(buffer.raw()) for buffer in pickled.buffers)
         return pickled, (hashlib.sha256(pickled.data).digest(), names)
 
@@ -147,6 +170,8 @@ class CallValues:
         if not names and len(data) < _LARGE:
             cell = self._writer.cell(value)
             return Captured(cell if key is value else Cell({**cell, IDENTITY: identity(key)}), variant)
+        if variable := pickled_secrets.name_in(data):  # `map` would see only the reference
+            raise refusal("An argument", variable)
         stored = data if len(data) < _LARGE else self._objects.put(data)
         reference = pickle.dumps(byvalue.Call(shared_values.load, stored, names), 5)
         cell = Cell({"pickle": with_label(reference, value), **fields_of(value), IDENTITY: identity(key)})

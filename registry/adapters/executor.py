@@ -19,6 +19,7 @@ from registry.adapters.call_code import Around, Codes, SplitCall, split_call
 from registry.adapters.call_values import CallValues, StoredOnce, is_plain
 from registry.adapters.receivers import ManyOutcomes, OneFuture
 from registry.adapters.rounds import Calls, Rounds
+from registry.base import secrets
 from registry.base.config import load_config
 from registry.dispatch.pools import WarmWorkers
 from registry.dispatch.request import make_request
@@ -93,11 +94,14 @@ class RegistryExecutor(Executor):
                 self._values.end()
 
     def _capture(self, call: SplitCall, moment: Moment) -> tuple[SplitCall, list[Any]]:
-        if all(map(is_plain, call.row)):
-            return call, call.row
+        values = call.row
+        if call.bound and secrets.current():
+            values = [self._values.concealed(each) if at in call.bound else each for at, each in enumerate(values)]
+        if all(map(is_plain, values)):
+            return call, values
         self._values.begin(moment)
-        row = self._values.capture(call.row)
-        return (call.packed(), [self._values.capture_together(call.row)]) if row is None else (call, row)
+        row = self._values.capture(values)
+        return (call.packed(), [self._values.capture_together(values)]) if row is None else (call, row)
 
     def map(
         self,

@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from registry.base import secrets
 from registry.base.units import show_bytes
 from registry.worker.failures import blame_program, describe_exit
 
@@ -51,7 +52,7 @@ def run_program(name: str, words: Sequence[str], *, as_json: bool) -> Any:
     """What it printed, without the last newline. Bytes that aren't UTF-8 are kept as `os.fsdecode` keeps them."""
 
     def failure(error: Exception, cause: str) -> Exception:
-        error.add_note(f"The command was: {shlex.join(words):.2000}")
+        error.add_note(f"The command was: {shlex.join(map(secrets.hide, words)):.2000}")
         blame_program(error, f"{name} ({cause})")
         return error
 
@@ -73,7 +74,7 @@ def run_program(name: str, words: Sequence[str], *, as_json: bool) -> Any:
     try:
         return json.loads(text) if as_json else text
     except ValueError as error:
-        raise failure(ValueError(f"{name} printed no JSON ({error}): {text!r:.300}"), "no JSON") from None
+        raise failure(ValueError(f"{name} printed no JSON ({error}): {secrets.hide(text)!r:.300}"), "no JSON") from None
 
 
 def _read_to_the_end(process: "subprocess.Popen[bytes]") -> tuple[bytearray, str]:
@@ -96,4 +97,4 @@ def _read_to_the_end(process: "subprocess.Popen[bytes]") -> tuple[bytearray, str
             elif text := decoder.decode(data, final=not data):
                 sys.stderr.write(text)
                 complaint = (complaint + text)[-_ERROR_TAIL:]
-    return output, complaint.strip()
+    return output, secrets.current().hide_in_excerpt(complaint).strip()

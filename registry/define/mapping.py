@@ -20,6 +20,7 @@ from registry.define.versions import (
     recognise,
     to_rerun,
     version_to_store,
+    without_secrets,
 )
 from registry.freezing.freeze import FrozenCode, freeze
 from registry.freezing.generators import watch_arguments
@@ -165,7 +166,8 @@ class MapCall:
         store = rows.store
         # Freezing the same code afresh is not worth an upgrade, unless jobs are about to be submitted with it.
         is_same = snapshot.state.format == 1 and not replace(commit, input=None).changes(map_)
-        if is_same and (not named.jobs - snapshot.done or store.jobs_holding_format_1()):
+        can_wait = not named.jobs - snapshot.done and not self._frozen.has_secrets
+        if is_same and (can_wait or store.jobs_holding_format_1()):
             store.log.postpone(self.name, partial(self._refreshed_code, store, version))
             return None, named
         commit = self.with_code(commit, store, snapshot, map_, version, adds_work=bool(commit.part or commit.reset))
@@ -197,7 +199,9 @@ class MapCall:
     ) -> C:
         """With the frozen code, unless what the map has will do."""
         stored = version_to_store(store, snapshot, map_, version, self._frozen, adds_work=adds_work)
-        return replace(commit, versions=(stored,)) if stored else commit
+        if not stored:
+            return commit
+        return replace(commit, versions=(stored, *without_secrets(store, map_, version, self._frozen)))
 
 
 def _checked_name(fn: Callable[..., Any], name: str | None) -> str:

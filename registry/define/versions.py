@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from registry.base.errors import ChangedError, suggest
+from registry.base import secrets
+from registry.base.errors import ChangedError, DamageError, suggest
 from registry.base.units import show_count, to_count
 from registry.freezing.freeze import FrozenCode
 from registry.freezing.reach import ASSUMPTIONS, NAMED_BY_ARGUMENT
@@ -49,8 +51,9 @@ def _hash(value: Any) -> str:
 def recognise(version: Version, frozen: FrozenCode, map_: Map) -> Version:
     """The version under the id of a stored one that it equals, in all that the stored one tracked."""
     not_of_code = {label: digest for label, digest in version.parts.items() if label not in frozen.parts}
+    unconcealed = replace(version, parts=version.parts | frozen.unconcealed_parts)
     for stored in sorted(map_.versions.values(), key=lambda stored: stored.id != map_.version):
-        if is_same_code(stored, version):
+        if is_same_code(stored, version) or is_same_code(stored, unconcealed):
             return replace(version, id=stored.id, parts=stored.parts | version.parts)
         if _is_of_release_1(stored) and stored.parts == frozen.first_parts | not_of_code:
             return replace(version, id=stored.id)
@@ -80,9 +83,25 @@ def version_to_store(
             will_do = stored.code["bundle"] == frozen.bundle_name and stored.parts == version.parts
         else:  # for the sake of a later reset
             will_do = _is_of_release_1(stored) or stored.code["settings"] == frozen.settings.digest
-        if will_do:
+        if will_do and ("secrets" in stored.code or not frozen.has_secrets):
             return None
     return replace(version, code=frozen.store(store.objects) | {"root": store.files.url})
+
+
+def without_secrets(store: Store, map_: Map, version: Version, frozen: FrozenCode) -> list[Version]:
+    """The earlier versions whose code may hold a secret, without that code, which nothing runs any more."""
+
+    def may_hold_one(code: dict[str, Any]) -> bool:
+        if not code or "secrets" in code:
+            return False
+        if frozen.has_secrets:  # then it may have an earlier value, which we can't look for
+            return True
+        with suppress(DamageError):
+            return bool(secrets.current() and secrets.current().name_in(bytes(store.objects.get(code["bundle"]))))
+        return False
+
+    earlier = (each for each in map_.versions.values() if each.id != version.id)
+    return [replace(each, stamp="", code={}) for each in earlier if may_hold_one(each.code)]
 
 
 def _is_of_release_1(stored: Version) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 
-from registry.freezing import byvalue
+from registry.freezing import byvalue, pickled_secrets
 from registry.freezing.fingerprint import SCALARS, Walk
 from registry.freezing.uses import Uses
 
@@ -41,6 +41,7 @@ class Bundle:
         self.main = SeparateValue(None)
         self.separate_values: dict[str, SeparateValue] = {}
         self.functions: list[FunctionType] = []  # those that went by value
+        self.has_secrets = False  # which the pickles only name
         self._apart: dict[int, SeparateValue] = {}
         self._definitions: dict[str, Any] = {}
         self._keys: dict[int, str] = {}
@@ -66,7 +67,7 @@ class Bundle:
         pickler.dump(definitions := dict(self._definitions))
         self._ready = set(definitions)
         pickler.dump(payload)
-        self.main.data = file.getvalue()
+        self.main.data = self.concealed(file.getvalue())
         self.functions = pickler.functions
 
     def problem(self, value: Any) -> Exception | None:
@@ -98,11 +99,16 @@ class Bundle:
 
     def map_buffer(self, buffer: pickle.PickleBuffer, separate: SeparateValue) -> bool:
         """False takes the buffer out of the pickle."""
-        if memoryview(buffer).nbytes < MAPPED or self._mapped >= MAX_MAPPED:
+        if memoryview(buffer).nbytes < MAPPED or self._mapped >= MAX_MAPPED or pickled_secrets.name_in_buffer(buffer):
             return True
         self._mapped += 1
         separate.buffers.append(buffer)
         return False
+
+    def concealed(self, data: bytes) -> bytes:
+        concealed = pickled_secrets.concealed(data)
+        self.has_secrets |= concealed is not data
+        return concealed
 
     def _build(self, separate: SeparateValue) -> None:
         if separate.state != "new":
@@ -110,16 +116,16 @@ class Bundle:
         separate.state, value = "open", separate.value
         try:
             if type(value) in (list, tuple, set) and SCALARS.issuperset(map(type, value)):
-                separate.data = pickle.dumps(value, 5)  # without a call to us for each item
+                separate.data = self.concealed(pickle.dumps(value, 5))  # without a call to us for each item
             else:
                 _Pickler(file := io.BytesIO(), self, separate).dump(value)
-                separate.data = file.getvalue()
+                separate.data = self.concealed(file.getvalue())
         except Exception:
             if not separate.place:
                 raise
             separate.buffers, separate.needs = [], set()
         if separate.place and separate.data is not None:
-            separate.digest = Walk().digest(value)
+            separate.digest = Walk(conceals=True).digest(value)
         separate.state, separate.key = "done", _unused(separate.key, self.separate_values)
         self.separate_values[separate.key] = separate
 

@@ -19,6 +19,7 @@ from itertools import chain, repeat
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from registry.base import secrets
 from registry.freezing import generators, lazy_imports, origins, type_hints
 from registry.freezing.content import (
     Hashed,
@@ -79,9 +80,20 @@ class Walk:
 
     With `closely` it sees more than release 1 did. That is for a map's code, and never for the identity of a job.
     With `exactly` it also tells apart values that are equal, as two orders of a dict are. That is for an executor.
+    With `conceals` a secret counts by its variable's name, so that a new value is no change.
     """
 
-    def __init__(self, home: object = None, strict: bool = False, closely: bool = False, exactly: bool = False) -> None:
+    def __init__(
+        self,
+        home: object = None,
+        strict: bool = False,
+        closely: bool = False,
+        exactly: bool = False,
+        *,
+        conceals: bool = False,
+    ) -> None:
+        self._secrets = secrets.current() if conceals and secrets.current() else None
+        self.saw_secret = False
         self.strict, self._closely, self._exactly = strict, closely or exactly, exactly
         self.saw_more = False  # whether looking closely made a difference
         self.generators: list[generators.FoundGenerator] = []
@@ -104,6 +116,8 @@ class Walk:
         if kind in SCALARS:
             # Version 2 of marshal is fixed, and knows nothing of interning or of shared objects.
             data = marshal.dumps(_NAN if kind is float and value != value else value, 2)
+            if self._secrets and self._holds_secret(data):
+                data = marshal.dumps(secrets.conceal(value), 2)
             self._size += len(data)
             return data if len(data) < 64 else _hash([data])
         if kind is Hashed:
@@ -125,6 +139,11 @@ class Walk:
             self._size = before  # each instance mentions its class, but doesn't hold it
         self._done[id(value)] = value, digest, self._size - before
         return digest
+
+    def _holds_secret(self, data: bytes) -> bool:
+        found = bool(self._secrets and self._secrets.name_in(data))
+        self.saw_secret |= found
+        return found
 
     def hold(self, label: str, value: Any) -> bytes:
         if isinstance(value, ModuleType):  # the code that holds it says which attributes matter
@@ -164,6 +183,8 @@ class Walk:
             if not SCALARS.issuperset(map(type, value)):
                 return self._all(kind.__name__, *value)
             self._size += len(data := marshal.dumps(kind(_one_nan(value)), 2))
+            if self._holds_secret(data):
+                data = marshal.dumps(secrets.conceal(kind(_one_nan(value))), 2)
             return [b"scalars", data]
         if self._exactly and (kind is dict or kind is MappingProxyType):
             return self._all("dict in order", list(value), list(value.values()))
@@ -172,6 +193,8 @@ class Walk:
             if SCALARS.issuperset(map(type, chain(value, value.values()))):
                 items = zip(_one_nan(value), _one_nan(value.values()), strict=True)
                 pairs = sorted(map(marshal.dumps, items, repeat(2)))
+                if self._secrets and self._holds_secret(b"".join(pairs)):
+                    pairs = sorted(marshal.dumps(secrets.conceal(marshal.loads(pair)), 2) for pair in pairs)
                 self._size += sum(map(len, pairs))
                 return [b"dict of scalars", *pairs]
             return [b"dict", *sorted(_hash([self.digest(key), self.digest(item)]) for key, item in value.items())]

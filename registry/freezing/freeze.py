@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from registry.base import secrets
 from registry.base.errors import warn
 from registry.freezing import byvalue, origins, pickles, script_settings
 from registry.freezing.bundle import LARGE, Bundle, SeparateValue
@@ -34,6 +35,7 @@ from registry.freezing.syntax import command_text, is_edited, read_source, sourc
 class FrozenCode:
     parts: dict[str, str]  # a digest for each thing whose change may change the results
     first_parts: dict[str, str]  # the same, as far as release 1 looked
+    unconcealed_parts: dict[str, str]  # the same, as release 2 saw them: with the values of secrets. Often empty.
     stamp: str  # a digest of the source texts and the surroundings
     settings: script_settings.ScriptSettings
     live: LiveCode
@@ -46,6 +48,14 @@ class FrozenCode:
     def module_names(self) -> list[str]:
         """Of the local modules that travel with it."""
         return list(self._sources["modules"])
+
+    @property
+    def has_secrets(self) -> bool:
+        return self._bundle.has_secrets
+
+    def noting(self, **notes: str) -> "FrozenCode":
+        """With further fields for its record."""
+        return replace(self, _surroundings=self._surroundings | notes)
 
     def detached(self, objects: ObjectStore) -> "FrozenCode":
         """For storing later. Large arrays are not copied when they are frozen, so code with any is stored now."""
@@ -84,7 +94,8 @@ class FrozenCode:
             "script settings": self.settings.pickled,
         }
         bundle = put(pickle.dumps(contents, 5))
-        return {"bundle": bundle, "objects": sorted(set(names)), "settings": self.settings.digest, **self._surroundings}
+        record = {"bundle": bundle, "objects": sorted(set(names)), "settings": self.settings.digest}
+        return record | self._surroundings | ({"secrets": secrets.MARK} if self.has_secrets else {})
 
 
 def freeze(
@@ -96,9 +107,10 @@ def freeze(
     For `exactly`, see `Walk`.
     """
     pickles.forget()
+    samples = list(samples)
     try:
-        reach = Reach(fn, const, closely=True, exactly=exactly)
-        first_reach = Reach(fn, const, closely=False) if reach.walk.saw_more else reach
+        reach = Reach(fn, const, closely=True, exactly=exactly, conceals=True)
+        first_reach = Reach(fn, const, closely=False) if reach.walk.saw_more or reach.walk.saw_secret else reach
         in_own_strings = reach.follow_strings()
         in_arguments = reach.follow_arguments(samples)
     except RecursionError:
@@ -118,6 +130,11 @@ def freeze(
         return [(f"{p.kind} {p.name}{suffix}", _digest(p, bundle, modules)) for p in parts if not _is(p, fn)]
 
     parts = reach.digests + digests(reach.used + in_own_strings) + digests(in_arguments, NAMED_BY_ARGUMENT)
+    unconcealed = []
+    if walk.saw_secret:
+        plain = Reach(fn, const, closely=True, exactly=exactly)
+        unconcealed = plain.digests + digests(plain.used + plain.follow_strings())
+        unconcealed += digests(plain.follow_arguments(samples), NAMED_BY_ARGUMENT)
     first_parts = first_reach.digests + digests(first_reach.used)
     texts |= _script_texts(bundle.functions)
     frozen_files = {source.file for source in modules.values()}
@@ -134,10 +151,19 @@ def freeze(
     }
     # A notebook names a cell's file after the kernel's process, so only the texts count.
     stamped = [sources["modules"], sorted(set(texts.values())), surroundings, [item[1:] for item in constants]]
-    stamp = hashlib.sha256(Walk().digest(stamped)).hexdigest()[:32]
+    stamp = hashlib.sha256(Walk(conceals=True).digest(stamped)).hexdigest()[:32]
     settings = script_settings.capture()
+    settings = settings._replace(pickled={name: bundle.concealed(data) for name, data in settings.pickled.items()})
     return FrozenCode(
-        _merged(parts), _merged(first_parts), stamp, settings, LiveCode.of(walk, used), bundle, sources, surroundings
+        _merged(parts),
+        _merged(first_parts),
+        _merged(unconcealed),
+        stamp,
+        settings,
+        LiveCode.of(walk, used),
+        bundle,
+        sources,
+        surroundings,
     )
 
 

@@ -26,11 +26,12 @@ def name_in(data: bytes) -> str | None:
     return known.name_in(data) or next((name for value, name in known.names.items() if _wide(value) in data), None)
 
 
-def is_in_buffer(buffer: pickle.PickleBuffer) -> bool:
+def name_in_buffer(buffer: pickle.PickleBuffer) -> str | None:
     if not secrets.current() or not re.search("[bBsw]", memoryview(buffer).format):  # numbers aren't searched
-        return False
+        return None
     view, step = buffer.raw(), 8 << 20
-    return any(name_in(bytes(view[start : start + step + (64 << 10)])) for start in range(0, len(view), step))
+    blocks = (bytes(view[start : start + step + (64 << 10)]) for start in range(0, len(view), step))
+    return next(filter(None, map(name_in, blocks)), None)
 
 
 def concealed(data: bytes) -> bytes:

@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from registry.base.errors import RegistryError
-from registry.freezing import byvalue, exceptions, origins, type_hints
+from registry.freezing import byvalue, exceptions, origins, pickled_secrets, type_hints
 from registry.freezing.byvalue import ClassKey, ValuePickler
 from registry.freezing.members import field_names
 
@@ -145,12 +145,12 @@ def _copy(thing: Any) -> bytes:
     try:
         _Copier(file := io.BytesIO(), imports=False, slim=is_class).dump(thing)
         if not is_class or file.tell() < _LARGE_COPY:
-            return zlib.compress(file.getvalue(), 1)
+            return zlib.compress(pickled_secrets.concealed(file.getvalue()), 1)
     except Exception:
         pass
     # Its modules hold a lock, say, or a lot of data. Then the loader needs those modules, as with any pickle.
     _Copier(file := io.BytesIO(), imports=True, slim=is_class).dump(thing)
-    return zlib.compress(file.getvalue(), 1)
+    return zlib.compress(pickled_secrets.concealed(file.getvalue()), 1)
 
 
 def _reduce_class(cls: type) -> Any:

@@ -40,9 +40,17 @@ def recall_names(fn: Any, labels: Iterable[str]) -> bool:
 
 
 class Reach:
-    def __init__(self, fn: Callable[..., Any], const: Mapping[str, Any], closely: bool, exactly: bool = False) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        const: Mapping[str, Any],
+        closely: bool,
+        exactly: bool = False,
+        *,
+        conceals: bool = False,
+    ) -> None:
         self._label = label_of(fn)
-        self.walk = walk = Walk(home=fn, closely=closely, exactly=exactly)
+        self.walk = walk = Walk(home=fn, closely=closely, exactly=exactly, conceals=conceals)
         self.digests = [(self._label, walk.hold(self._label, fn))]
         for key, value in sorted(const.items()):
             digest = walk.digest(value) if isinstance(value, ModuleType) else walk.hold(f"const {key}", value)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from registry.base.errors import fit_to_show
+
 # Given a verb and a number of bytes, it gives a function to report bytes to.
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], object]]]
 
@@ -18,4 +20,4 @@ class Summary:
     ok: bool = True  # no damage is left
 
     def __repr__(self) -> str:
-        return self.text
+        return fit_to_show(self.text)

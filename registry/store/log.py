@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from registry.base import secrets
 from registry.base.errors import DamageError, RegistryError
 from registry.store import layout, stage_commits, steward_commit  # noqa: F401  (importing makes their kinds known)
 from registry.store.checkpoints import Checkpoints, list_log
@@ -140,7 +141,10 @@ class Log:
     def _publish(self, state: State, commit: Commit) -> State | None:
         if self._files.folder is None:  # it may be a copy, or be reached through another gateway than its maker's
             check_exclusive_create(self._files)
-        data = document(replace(commit, time=time.time(), token=random_name()).to_json())
+        commit = replace(commit, time=time.time(), token=random_name())
+        data = document(commit.to_json())
+        if secrets.MARK.encode() in data and "secrets" not in state.features:
+            data = document(replace(commit, features=(*commit.features, "secrets")).to_json())
         # As others will read it; and first, so that a commit which can't be applied is never published.
         commit = commit_from_json(state.number + 1, json.loads(data)["body"])
         after = commit.after(state)

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from typing import NoReturn
 
+from registry.base import secrets
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError
 from registry.worker.stop import STOP_SIGNALS, Stop
@@ -56,7 +57,7 @@ def main(argv: list[str]) -> NoReturn:
         except RegistryError as error:
             print(f"batchreg: {error}", file=sys.stderr)
         except BaseException:
-            traceback.print_exc()
+            sys.stderr.write(secrets.hide(traceback.format_exc()))
         finally:
             os._exit(code)
 
