@@ -117,7 +117,7 @@ def classify(value: Any) -> tuple[str | None, Any, bool]:
 def lone_number(value: Any) -> bool | int | float | None:
     """The number in an array of no dimensions. None for anything else, such as a subclass that adds a unit."""
     kind = type(value)
-    if (kind.__module__.partition(".")[0], kind.__name__) not in _BARE_ARRAYS or value.ndim:
+    if (str(kind.__module__).partition(".")[0], kind.__name__) not in _BARE_ARRAYS or value.ndim:
         return None
     number = value.item() if getattr(value.dtype, "kind", "f") in "biuf" else None
     return number if type(number) in (bool, float) or (type(number) is int and number < 2**63) else None

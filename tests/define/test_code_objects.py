@@ -40,6 +40,23 @@ except ChangedError as error:
     assert "What changed: SymPy function g (its assumptions)." in script(text, "positive")
 
 
+def test_a_file_that_xarray_has_opened_counts_by_its_bytes():
+    xr = pytest.importorskip("xarray")
+    text = """
+import xarray as xr
+LAZY, LOADED, const = (xr.open_dataset("t.nc", engine="scipy") for _ in range(3))
+LOADED.load()
+def total(day, data):
+    return day + data["t"].values.sum() + LAZY.t.values.sum() + LOADED.t.sum() + len(LAZY.t.attrs)
+jobs = reg.map(total, [const.t.isel(day=day) for day in range(2)], const={"data": const}, on_change="rerun")
+print(jobs.status().new, *map(float, run(jobs)))
+"""
+    xr.Dataset({"t": ("day", [1.0, 2.0])}).to_netcdf("t.nc", engine="scipy")
+    assert [script(text), script(text)] == ["2 10.0 11.0", "0 10.0 11.0"]
+    xr.Dataset({"t": ("day", [1.0, 3.0])}).to_netcdf("t.nc", engine="scipy")
+    assert script(text) == "2 13.0 15.0"
+
+
 def test_a_unit_registry_works_from_a_module_and_is_otherwise_refused_by_name():
     pytest.importorskip("pint")
     units = "import pint\nureg = pint.UnitRegistry()\nureg.define('dog = 7 * m')\npint.set_application_registry(ureg)"

@@ -26,7 +26,7 @@ from registry.worker.child.bursts import Bursts
 from registry.worker.child.call_warnings import CallWarnings
 from registry.worker.child.caller import Function, Surroundings
 from registry.worker.child.callers import caller_class
-from registry.worker.child.changed_consts import ChangedConsts
+from registry.worker.child.changes import Changes
 from registry.worker.child.held_outcomes import HeldOutcomes
 from registry.worker.child.leftovers import Leftovers
 from registry.worker.child.output import Output
@@ -70,7 +70,6 @@ class _Child:
         check_python(code)
         fn, const = thaw(code, objects)
         const = {**const, **load_tables(code, objects)}
-        self._consts = ChangedConsts(const)
         output.capture()
         apply_script_settings(code, objects)
         seeding.Streams().seed(os.urandom(16))  # a module that seeds on import would give all workers one stream
@@ -79,6 +78,8 @@ class _Child:
         surroundings = Surroundings(setup, files, shared, self._held, leftovers)
         self._caller = caller_class(setup.version)(Function(fn, const, setup.version), surroundings)
         self._bursts = Bursts(self._caller, surroundings, output, CallWarnings(shared, output), signals)
+        # An executor's calls keep state between them, as those of a process pool do.
+        self._changes = None if setup.version.for_executor else Changes(fn, const)
         leftovers.remember(code["folder"])
         os.register_at_fork(after_in_child=channel.socket.close)
 
@@ -128,6 +129,6 @@ class _Child:
     def _hand_over(self, *, is_task_over: bool = False) -> None:
         if self._prompt:
             self._prompt.send()
-        elif self._held.count:
-            self._consts.look(is_task_over=is_task_over)
-            self._channel.send(self._held.drain(self._consts.names))
+        elif self._changes and self._held.count:
+            self._changes.look_if_due(is_task_over=is_task_over)
+            self._channel.send(self._held.drain(self._changes.names))
