@@ -45,20 +45,28 @@ def concealed(data: bytes) -> bytes:
         marked = secrets.conceal(bytes(value))
         for secret in secrets.current().names:
             marked = marked.replace(_wide(secret), _wide(secrets.conceal(secret)))
-        # Lengths and offsets elsewhere may depend on this one's, as those of Arrow's text do.
-        is_rigid = bool(_BINARY.search(value)) or b"pyarrow" in data
-        return _call("load_bytes", marked, len(value) if is_rigid else None, isinstance(value, bytearray))
+        size = len(value) if _is_rigid(value, data) else None
+        return _call("load_bytes", marked, size, isinstance(value, bytearray))
 
     return _rewritten(data, lambda piece: name_in(piece) is not None, replacement)
 
 
 def hidden(data: bytes) -> bytes:
-    """Whoever loads it gets the names."""
+    """Whoever loads it gets the names. Raises ValueError if a secret is in an array, where a name would not fit."""
 
     def replacement(value: Any) -> bytes:
-        return _literal(secrets.hide(bytes(value) if isinstance(value, bytearray) else value))
+        if isinstance(value, str):
+            return _literal(secrets.hide(value))
+        if isinstance(value, bytearray) or _is_rigid(value, data) or b"numpy" in data:
+            raise ValueError("a secret is in binary data")
+        return _literal(secrets.hide(value))
 
-    return _rewritten(data, lambda piece: secrets.hide(piece) != piece, replacement)
+    return _rewritten(data, lambda piece: name_in(piece) is not None or secrets.hide(piece) != piece, replacement)
+
+
+def _is_rigid(value: bytes, whole_pickle: bytes) -> bool:
+    """Whether lengths and offsets elsewhere may depend on its length, as those of Arrow's text do."""
+    return bool(_BINARY.search(value)) or b"pyarrow" in whole_pickle
 
 
 def _rewritten(data: bytes, has_secret: Callable[[bytes], bool], replacement: Callable[[Any], bytes | None]) -> bytes:

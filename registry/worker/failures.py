@@ -111,10 +111,10 @@ def _pickled(error: BaseException) -> bytes:
 
 
 def _part_or_text(part: Any) -> Any:
-    from registry.freezing import exceptions, pickles
+    from registry.freezing import exceptions, pickled_secrets, pickles
 
     with suppress(Exception):
-        if len(pickles.dumps(part)) <= _LARGEST_EXCEPTION // 4:
+        if len(pickled_secrets.hidden(pickles.dumps(part))) <= _LARGEST_EXCEPTION // 4:
             return part
     return exceptions.LeftOut(clip(str(part), _LONGEST_MESSAGE), clip(repr(part), _LONGEST_MESSAGE))
 

@@ -1,15 +1,23 @@
 """A secret from the environment is in no file of a registry, and a new value is no change."""
 
+import io
 import os
 import pickle
+import re
 import subprocess
 import sys
+import tarfile
+import threading
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import ROOT
 
 from registry import Registry, RegistryError, grid, groups
 from registry.base import secrets
@@ -24,17 +32,48 @@ def key(monkeypatch):
     monkeypatch.setenv(NAME, OLD)
 
 
+def unpacked(data):
+    """The bytes, and those of every compressed stream in them: Arrow's buffers, and the copies of classes."""
+    yield data
+    for found in re.finditer(rb"\x78\x01", data):
+        with suppress(zlib.error):
+            yield from unpacked(zlib.decompressobj().decompress(data[found.start() :]))
+    for codec, magic in ("zstd", b"\x28\xb5\x2f\xfd"), ("lz4", b"\x04\x22\x4d\x18"):
+        for found in re.finditer(re.escape(magic), data):
+            size = int.from_bytes(data[found.start() - 8 : found.start()], "little")  # Arrow writes it in front
+            if size < 1 << 30:  # or the mark is there by chance, or within another stream
+                yield from unpacked(pa.CompressedInputStream(pa.BufferReader(data[found.start() :]), codec).read(size))
+
+
+def contents(path):
+    data = path.read_bytes()
+    if data.startswith(b"PAR1"):
+        table = pq.read_table(path)
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
+            stream.write_table(table)
+        data += sink.getvalue().to_pybytes()
+    return b"".join(unpacked(data))
+
+
 def leaks():
-    """Parquet is compressed, so its cells are searched too."""
-    files = [path for path in Path().rglob("*") if path.is_file()]
-    tables = {path: str(pq.read_table(path).to_pydict()) for path in files if path.suffix == ".parquet"}
-    return [path for path in files if START.encode() in path.read_bytes() or START in tables.get(path, "")]
+    spellings = re.compile(b"|".join(re.escape(START.encode(encoding)) for encoding in ("ascii", "utf-32-le")))
+    return [path for path in Path().rglob("*") if path.is_file() and spellings.search(contents(path))]
 
 
-def run(script, key, *arguments):
+def test_the_search_for_leaks_sees_through_compression():
+    table = pa.table({"cell": [zlib.compress(np.array([OLD] * 50).tobytes(), 1)] * 50})
+    pq.write_table(table, "parquet", compression="zstd")
+    for codec in "zstd", "lz4":
+        with pa.ipc.new_stream(codec, table.schema, options=pa.ipc.IpcWriteOptions(compression=codec)) as stream:
+            stream.write_table(table)
+    assert sorted(map(str, leaks())) == ["lz4", "parquet", "zstd"]
+
+
+def run(script, key, *arguments, **variables):
     Path("script.py").write_text(script)
     command = [sys.executable, "-B", "script.py", *arguments]
-    done = subprocess.run(command, env=os.environ | {NAME: key}, capture_output=True, text=True, check=False)
+    environment = os.environ | {NAME: key} | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -148,6 +187,28 @@ def test_a_worker_that_lacks_the_variable_says_so(reg, monkeypatch):
         list(jobs.submit(workers=1).results())
 
 
+def refuse(holder):
+    key = os.environ[NAME]
+    parts = {
+        "large": [key, "x" * 100_000],
+        "unpicklable": [key, threading.Lock()],
+        "numpy text": np.array([key, "b"]),
+        "numpy bytes": np.array([key.encode()]),
+        "arrow": pa.array([key, "b"]),
+    }
+    raise ValueError(f"no {key}", parts[holder])
+
+
+def test_a_stored_exception_has_the_name_whatever_part_holds_the_secret(reg):
+    with reg.executor(workers=1) as pool:
+        holders = "large", "unpicklable", "numpy text", "numpy bytes", "arrow"
+        errors = [future.exception() for future in [pool.submit(refuse, holder) for holder in holders]]
+    for error in errors:
+        assert (type(error), error.args[0]) == (ValueError, f"no ${{{NAME}}}")
+        assert f"${{{NAME}}}" in str(error.args[1])
+    assert leaks() == []
+
+
 def test_a_failed_setup_line_is_shown_without_the_secret(reg):
     jobs = reg.map(same, [1])
     with pytest.raises(RegistryError, match=rf"refused \$\{{{NAME}\}}"):
@@ -232,3 +293,45 @@ def test_an_executors_calls_name_the_secret():
     assert run(EXECUTOR, OLD, "1") == "a a a a a"
     assert run(EXECUTOR, NEW, "2") == "ab ab ab ab ab"
     assert leaks() == []
+
+
+FORMAT_2 = "5b3cb2d"
+
+STUDY = """
+import os
+from registry import Registry, command
+KEY = os.environ["MADE_UP_API_KEY"]
+
+def note(n):
+    with open("calls", "a") as calls:
+        calls.write(".")
+
+def ask(n, given, default=KEY): return note(n) or n + len(KEY + given + default)
+def stage(size): return note(size) or KEY[-1]
+def by_global(n): return note(n) or KEY[-1]
+
+reg = Registry("r")
+asked = reg.map(ask, [1], const={"given": KEY})
+staged = reg.map(stage, asked.select("result AS size"))
+echoed = reg.map(command(f"sh -c 'printf . >>calls; echo $0 | tail -c2' {KEY} {{}}"), [1])
+reg.submit(workers=1, unattended=False).wait()
+with reg.executor(workers=1) as pool:
+    print(*asked.results(), *staged.results(), *echoed.results(), *pool.map(by_global, [1]))
+reg.clean(older_than=0)
+"""
+
+
+def test_a_released_registry_recomputes_nothing_and_is_rid_of_its_secret(tmp_path_factory):
+    site = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", FORMAT_2, "registry", "backends"])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(site, filter="data")
+    (site / "backends").rename(site / "registry_backends")
+    answers = run(STUDY, OLD, PYTHONPATH=str(site))
+    assert len(leaks()) == 4
+    assert Registry("r", readonly=True).status().done == 4
+    assert run(STUDY, OLD) == answers
+    assert leaks() == []
+    assert run(STUDY, NEW) == answers
+    assert Path("calls").read_text() == "...."
+    assert Registry("r").verify().ok
