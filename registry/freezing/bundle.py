@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 
-from registry.freezing import byvalue, pickled_secrets
+from registry.freezing import byvalue, exceptions, pickled_secrets
 from registry.freezing.fingerprint import SCALARS, Walk
 from registry.freezing.uses import Uses
 
@@ -153,6 +153,8 @@ class _Pickler(byvalue.ValuePickler):
         return self.bundle.refer(value, self)
 
     def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), BaseException):
+            return exceptions.reduce(value)
         form = super().reducer_override(value)
         if form is NotImplemented and type(value).__name__ == "ndarray" and value.nbytes >= MAPPED:
             if not (value.flags.c_contiguous or value.flags.f_contiguous):  # NumPy would copy it into the pickle

@@ -129,6 +129,11 @@ class _Copier(ValuePickler):
     def is_imported(self, module: ModuleType | None) -> bool:
         return self._imports and byvalue.is_importable(module)
 
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), BaseException):
+            return exceptions.reduce(value)
+        return super().reducer_override(value)
+
     def leaves_out(self, value: object) -> bool:
         return self._slim and id(value) in stored_apart
 

@@ -136,3 +136,33 @@ except TypeError as error:
     assert [script(text).split(), script(text).split()] == [["5", "True", "refused"], ["0", "True", "refused"]]
     reader = "from registry import Registry; print(next(iter(Registry('reg').results()))[4])"
     assert run_python("-c", reader).stdout.strip() == "<auto>"
+
+
+def test_an_exception_arrives_as_it_was_wherever_it_is_held():
+    errors = """
+class Refused(OSError):
+    __slots__ = ("tries",)
+    def __init__(self, code, *, tries=0):
+        super().__init__(f"refused with {code}")
+        self.code, self.tries = code, tries
+KEPT = Refused(0)
+"""
+    write_script(errors, "errors.py")
+    text = """
+import errors
+class Diverged(Exception):
+    def __init__(self, step, loss):
+        super().__init__(f"loss {loss} at step {step}")
+        self.step = step
+GLOBAL, errors.KEPT = Diverged(1, 0.5), errors.Refused(503, tries=2)
+def closing_over(error):
+    return lambda: error
+def tell(argument, maker, const, default=Diverged(5, 0.5)):
+    found = [GLOBAL, argument, maker(), const[0], default]
+    kept = errors.KEPT
+    return [(type(e) is Diverged, str(e), e.step) for e in found], (str(kept), kept.code, kept.tries)
+arguments, const = [Diverged(2, 0.5), closing_over(Diverged(3, 0.5))], {"const": [Diverged(4, 0.5)]}
+jobs = reg.map(tell, *([item] for item in arguments), const=const)
+print(jobs.status().new, run(jobs) == [tell(*arguments, **const)])
+"""
+    assert [script(text), script(text)] == ["1 True", "0 True"]
