@@ -31,6 +31,10 @@ from registry.values.names import (
 )
 
 _CODE = "('function', 'method', 'partial')"  # the classes whose fields tell least
+_WAY_OUT = (
+    "For an argument, run the same map() call again, which recomputes nothing. For a result, use the whole "
+    "column or results(), leave those jobs out with where(), or reset() and run them again."
+)
 
 
 class _Seen(NamedTuple):
@@ -59,7 +63,7 @@ class Fields:
             dotted, _, kind = word.partition("=")
             path = word_path(dotted)
             self._kinds.setdefault(path, {})[kind] = _Seen(job_id, position)
-            if path:
+            if path and path[-1] != DIGEST:
                 self._children.setdefault(path[:-1], {})[path[-1]] = None
 
     def _words(self) -> list[tuple[str, int, int | None]]:
@@ -106,6 +110,8 @@ class Fields:
                 return written
             else:
                 hint = suggest(key, list(keys)[:200]) if keys else "It has no fields."
+                if not keys and self.has_old:
+                    hint += f" Version 2 kept none of a dict that has a key which is not text. {_WAY_OUT}"
                 raise QueryError(f"No value of {self.dotted(path)} has the field {key!r}. {hint}")
         return path
 
@@ -189,7 +195,7 @@ class Fields:
 
     @property
     def is_old(self) -> str:
-        """SQL for whether release two stored a value's fields. It kept no notes."""
+        """SQL for whether version 2 stored a value's fields. It kept no notes."""
         return f"({self._outline} IS NOT NULL AND {self._notes} IS NULL)"
 
     def require_told_apart(self, path: FieldPath, *, any_class: bool = False) -> None:
@@ -275,7 +281,7 @@ class Fields:
         )
 
     def _require_keys(self, path: FieldPath) -> None:
-        """Release two kept no field of a dict that has a key which is no text."""
+        """Version 2 kept no field of a dict that has a key which is no text."""
         kinds, lacking = self._kinds.get(path, {}), "the fields of a dict with keys that are not text"
         if OPAQUE in kinds and NODE in kinds:
             self._require_new(path, f"contains({self._outline}, {text(f' {self._word(path, OPAQUE)} ')})", lacking)
@@ -289,9 +295,8 @@ class Fields:
 
     def _too_old(self, path: FieldPath, job_id: int, lacking: str) -> QueryError:
         return QueryError(
-            f"SQL can't read {self.dotted(path)}: release two stored it for job {job_id}, and did not keep {lacking}. "
-            "For an argument, run the same map() call again, which recomputes nothing. For a result, use the whole "
-            "column or results(), leave those jobs out with where(), or reset() and run them again."
+            f"SQL can't read {self.dotted(path)}: version 2 stored it for job {job_id}, and did not keep {lacking}. "
+            f"{_WAY_OUT}"
         )
 
     def has_none(self, path: FieldPath) -> QueryError:

@@ -13,7 +13,7 @@ from typing import Any
 
 from registry.values.identity import identity, python_scalar
 from registry.values.labels import field_label
-from registry.values.members import CLASS, members_of
+from registry.values.members import CLASS, DIGEST, members_of
 from registry.values.names import (
     CUT,
     FIELDS,
@@ -128,7 +128,9 @@ class _Collector:
         self._above.pop()
         # A whole value needs no note to be passed on, since it has its pickle.
         if not has_text_keys or (path and type(value) is not dict):
-            self._note(path, OBJECT, value)
+            key = self._note(path, OBJECT, value)
+            if key and path and not has_text_keys:  # or a reader that knows no notes would group unequal dicts
+                self._leaf((*path, DIGEST), "str", key)
         elif path and (len(self.notes) > notes_before or not _TEXT.issuperset(map(type, members))):
             self._note(path, NEAR, value)
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 CLASS = "__class__"
-DIGEST = "__digest__"  # SQL adds it to values that differ, though their fields do not
+DIGEST = "__digest__"  # tells apart values that differ, though their fields do not
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | None:

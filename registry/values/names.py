@@ -94,7 +94,7 @@ def lacks_fields(columns: Iterable[str]) -> bool:
 
 
 def lacks_notes(columns: Iterable[str]) -> bool:
-    """Whether these physical columns have fields with no notes, as release two stored them."""
+    """Whether these physical columns have fields with no notes, as version 2 stored them."""
     names = set(columns)
     return any(name.endswith(f"-{FIELDS}") and name.removesuffix(FIELDS) + NOTES not in names for name in names)
 
