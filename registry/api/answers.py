@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from registry.api.running import Running
 from registry.base.config import load_config
+from registry.base.errors import IncompleteError
+from registry.base.units import show_count
 from registry.query import failures
 from registry.store.ids import IdSet
 from registry.store.snapshot import Snapshot
@@ -31,6 +33,15 @@ _RAISE = _Raise()
 
 
 class Answers(Running):
+    _unjudged = ""  # why jobs may be missing from it, if `where` chose them by results that were not there
+
+    def _require_judged(self, way_out: str = "partial=True") -> None:
+        if self._unjudged:
+            raise IncompleteError(
+                f"{self._unjudged} Call where() once they are done, or put the condition into the query, as in "
+                f"'SELECT ... FROM results WHERE ...'. With {way_out}, the jobs are taken as they were chosen."
+            )
+
     def _before_answer(self, snapshot: Snapshot) -> None:
         """A hook for a warning."""
 
@@ -52,7 +63,14 @@ class Answers(Running):
             snapshot = self._complete(parsed, with_results=False) or self._watch.look(self._ids).snapshot
             # From the whole registry, the jobs of a stale stage can be picked too: resetting them may unblock it.
             jobs = self._ids_in(snapshot.state) if self._is_whole else self._known(snapshot)
-            return self._subset(parsed.jobs(self._views(session, snapshot, jobs)))
+            matching, unjudged = parsed.jobs(self._views(session, snapshot, jobs))
+        chosen = self._subset(matching)
+        if unjudged:
+            chosen._unjudged = (
+                f"These jobs may not be the right ones: where({condition!r}) reads results, and "
+                f"{show_count(len(unjudged), 'job')} that it had to judge had none."
+            )
+        return chosen
 
     def reduce(
         self,
@@ -79,6 +97,8 @@ class Answers(Running):
 
         with self._session() as session:
             prepared = ParsedQuery(session, query, by, params, tables)
+            if prepared.tables and not partial:
+                self._require_judged()
             snapshot = None if partial else self._complete(prepared, with_results="results" in prepared.tables)
             if snapshot is None:
                 snapshot = self._watch.look(self._ids).snapshot if "jobs" in prepared.tables else self._store.snapshot()
@@ -123,6 +143,8 @@ class Answers(Running):
 
         A job that is not done raises IncompleteError, unless `default` is given to stand for it.
         """
+        if default is _RAISE:
+            self._require_judged("default=")
         snapshot = self._wait(self._ids).snapshot
         self._check_known(snapshot)
         self._before_answer(snapshot)

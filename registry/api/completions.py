@@ -17,6 +17,8 @@ class Completions(Answers):
         """
         from registry.query.completed import with_arguments
 
+        if default is _RAISE:
+            self._require_judged("default=")
         files, given = self._store.files, IdSet()
         for observation in self._follow(self._ids):
             snapshot = observation.snapshot

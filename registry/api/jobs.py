@@ -51,7 +51,9 @@ class Jobs(Selection):
 
     def _subset(self, jobs: IdSet) -> "Jobs":
         # With no jobs to tell which columns there are, the maps of the parent do.
-        return Jobs(self, jobs, () if jobs else self._names(self._store.log.read()), self._ordered_ids())
+        subset = Jobs(self, jobs, () if jobs else self._names(self._store.log.read()), self._ordered_ids())
+        subset._unjudged = self._unjudged
+        return subset
 
     def _names(self, state: State) -> tuple[str, ...]:
         ids = self._ids_in(state)

@@ -59,6 +59,8 @@ class Selection(Completions):
                     "The results of the whole registry would include those of the stage that reads them. "
                     "Name the maps, as in 'FROM fit', or call select on the Jobs that `map` returned."
                 )
+            if not partial:
+                self._require_judged()
             snapshot = self._store.snapshot()
             self._check_known(snapshot, ())
             maps = tuple(map_.name for map_ in snapshot.state.maps.values() if map_.all_jobs & self._fixed)

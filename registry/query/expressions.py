@@ -6,17 +6,27 @@ from dataclasses import replace
 from typing import Any
 
 from registry.base.errors import QueryError
+from registry.query import sql_types
 from registry.query.columns import VALUE, FieldColumn
 from registry.query.parameters import StoredObject, bindable, identity_of
-from registry.query.quoting import refuse, text
+from registry.query.quoting import coalesce, refuse, text
 from registry.query.scopes import Output, Reference, Scope
 from registry.query.syntax import Node, Syntax, arguments_of, function_name, replace_node, walk
 from registry.values.names import FieldPath, escape
 
-# Each has two forms, and DuckDB chooses by the type, which the parse tree does not tell.
+# These depend on a type, which DuckDB knows and the parse tree does not tell.
 MACROS = {
     "job_number": "(x BOOLEAN) AS x::INTEGER, (x) AS x",
     "job_comparable": "(other BLOB, whole, plain) AS whole, (other, whole, plain) AS plain",
+    "job_is_number": r"""(x) AS regexp_full_match(
+        typeof(x), 'U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|BIGNUM|FLOAT|DOUBLE|DECIMAL\(.*\)')""",
+    # One text for equal numbers. 1 equals 1.0, but past 2**53 several ints would equal one float.
+    "job_number_text": """(x) AS coalesce(
+        CASE WHEN TRY_CAST(x AS DOUBLE) % 1 = 0 THEN TRY_CAST(x AS HUGEINT)::VARCHAR END,
+        TRY_CAST(x AS DOUBLE)::VARCHAR)""",
+    "job_sought": "(x) AS CASE WHEN job_is_number(x) THEN job_number_text(x) ELSE x::VARCHAR END",
+    "job_offered": """(other, shown, numbers, booleans) AS CASE WHEN job_is_number(other) THEN numbers
+        WHEN typeof(other) = 'BOOLEAN' THEN booleans ELSE shown::VARCHAR END""",
 }
 AVERAGES = ("avg", "mean")
 
@@ -157,7 +167,9 @@ class Expressions:
         if node["class"] == "BETWEEN" and self._is_special(node["input"], scope):
             operands = node["input"], node["lower"], node["upper"]
             return self._visited(self._syntax.expression("job_0 >= job_1 AND job_0 <= job_2", *operands), scope)
-        if node["type"] in ("COMPARE_IN", "COMPARE_NOT_IN") and self._is_special(node["children"][0], scope):
+        if node["type"] in ("COMPARE_IN", "COMPARE_NOT_IN") and any(
+            self._is_special(each, scope) for each in node["children"]
+        ):
             found = self._among(node["children"][0], node["children"][1:], scope)
             return found if node["type"] == "COMPARE_IN" else self._syntax.expression("NOT job_0", found)
         return self._call(node, scope) if function_name(node) else None
@@ -226,6 +238,10 @@ class Expressions:
                 by_fields = {**node, own: self.value(reference), other: self.value(facing)}
                 choice = "CASE WHEN job_0 IS NULL OR job_1 IS NULL OR job_0 || job_1 = '' THEN job_2 ELSE job_3 END"
                 return self._syntax.expression(choice, by_identity[own], by_identity[other], by_fields, by_identity)
+            is_plain_mixture = self.is_mixed(reference) and not self._is_object(reference)
+            if is_equality and given is _UNKNOWN and is_plain_mixture and not self._is_special(node[other], scope):
+                sides = self._by_kind(reference, self._visited(node[other], scope))
+                return {**node, own: sides[0], other: sides[1]}
             if not self._is_object(reference) or given is None or type(given) is bytes:
                 continue
             if given is not _UNKNOWN:
@@ -257,13 +273,28 @@ class Expressions:
             return None
         if reference.path and not isinstance(bindable(given), str | int | float | list):
             return self._same_fields(reference, given)
-        operands = self.value(reference), self._parameter(given)
-        # 1 equals 1.0, but past 2**53 several ints would equal one float.
-        if isinstance(given, float) or (isinstance(given, int) and not isinstance(given, bool) and abs(given) < 2**53):
-            return self._syntax.expression(
-                "coalesce(TRY_CAST(job_0 AS DOUBLE) = job_1::DOUBLE, job_0 = job_1::VARCHAR)", *operands
+        if isinstance(bindable(given), int | float):
+            return self._syntax.expression("job_0 = job_1", *self._by_kind(reference, self._parameter(given)))
+        return self._syntax.expression("job_0 = job_1::VARCHAR", self.value(reference), self._parameter(given))
+
+    def _by_kind(self, mixed: Reference, other: Node) -> tuple[Node, Node]:
+        """Two texts to compare, such that a number or a boolean matches only values of its own kind."""
+        shown, origins = self.value(mixed), mixed.output.origins
+        if origins:
+            values = [column.fields.by_tag(mixed.path) if mixed.path else column.cells() for column in origins]
+            kinds = []
+            for kind, types in {"numbers": sql_types.NUMBERS, "booleans": ("BOOLEAN",)}.items():
+                name = ".".join([f"job_{kind}", *map(escape, mixed.path)])
+                own = self._member(mixed, name, [_sought(sql_types.of_types(each, types)) for each in values])
+                kinds.append(self._syntax.expression("coalesce(job_0::VARCHAR, left(job_1::VARCHAR, 0))", own, shown))
+        else:
+            reason = (
+                f"{mixed.output.name} has mixed types, and here its numbers can't be told from its texts. Compare it "
+                "where it is first selected, or with a text."
             )
-        return self._syntax.expression("job_0 = job_1::VARCHAR", *operands)
+            kinds = [self._syntax.expression(refuse(reason, "VARCHAR"))] * 2
+        offered = self._syntax.expression("job_offered(job_0, job_1, job_2, job_3)", other, shown, *kinds)
+        return offered, self._syntax.expression("job_sought(job_0)", other)
 
     def _same_object(self, reference: Reference, given: Any) -> Node:
         from registry.values.data_pickles import dump_data
@@ -355,6 +386,11 @@ class Expressions:
     def _parameter(self, value: Any) -> Node:
         self.params[name := f"job_{len(self.params)}"] = value
         return {**self._syntax.expression("$job"), "identifier": name}
+
+
+def _sought(values: list[str]) -> str:
+    """SQL for the text by which whichever of these a row has is compared."""
+    return coalesce(f"job_sought({sql})" for sql in values or ["NULL"])
 
 
 def _first(paths: Iterator[FieldPath], count: int) -> list[FieldPath]:

@@ -38,6 +38,7 @@ class Rewriter:
         self._syntax, self._table, self._keeps_names = syntax, table, keeps_names
         self.expressions = Expressions(syntax, params, self._closed_query, averages_booleans=averages_booleans)
         self._unnamed = 0
+        self.ambiguous: set[str] = set()  # names that several tables of one FROM clause may have
 
     def query(self, node: Node, scope: Scope) -> Outputs:
         for entry in node["cte_map"]["map"]:
@@ -87,6 +88,8 @@ class Rewriter:
 
     def _select(self, node: Node, outer: Scope) -> Outputs:
         sources = self._from(node["from_table"], outer, [])
+        if len(sources) > 1:
+            self.ambiguous |= _shared_names(sources, node["modifiers"])
         items = node["select_list"]
         renames = {item["alias"].lower(): item["column_names"] for item in items if "column_names" in item}
         computed = frozenset(item["alias"].lower() for item in items if "column_names" not in item)
@@ -152,7 +155,7 @@ class Rewriter:
             item["alias"] = name
         picks = function_name(item) in _PICKING and len(item["arguments"]) <= 2 and item["arguments"]
         picked = self.expressions.reference(arguments_of(item)[0], scope) if picks else reference
-        if picked and (not picked.path or self._passes_fields):
+        if picked and (not picked.path or self._passes(picked)):
             node = arguments_of(item)[0] if picks else item
             if picks:  # the rest of the call, with the value left out of it
                 item["arguments"][0]["expression"] = self._syntax.expression("NULL")
@@ -160,11 +163,15 @@ class Rewriter:
                 item["arguments"][0]["expression"] = node
             outputs.known.append(replace(self._pass_on(node, picked), name=name))
         else:
-            output = Output(name, is_mixed=bool(picked and self.expressions.is_mixed(picked)))
+            output = Output(name)
             read_before = self.expressions.pickles_read
             self.expressions.visit(item, scope)
             outputs.known.append(replace(output, is_from_pickles=self.expressions.pickles_read > read_before))
         return [item]
+
+    def _passes(self, field: Reference) -> bool:
+        """A field of mixed types is always passed on, so that its numbers can still be told from its texts."""
+        return self._passes_fields or self.expressions.is_mixed(field)
 
     def _name_of(self, item: Node, reference: Reference | None) -> str:
         if reference:
@@ -227,12 +234,12 @@ class Rewriter:
             alias = renamed.get(name.lower(), name)
             if item := replaced.get(name.lower()):
                 items += self._item({**item, "alias": alias}, scope, outputs)
-            elif self._passes_fields:
+            elif self._passes(field):
                 items.append({"alias": alias})
                 outputs.known.append(replace(self._pass_on_field(items[-1], field), name=alias))
             else:
                 items.append({**self.expressions.value(field), "alias": alias})
-                outputs.known.append(Output(alias, is_mixed=self.expressions.is_mixed(field)))
+                outputs.known.append(Output(alias))
         if not items:
             raise origins[0].fields.has_none(parent.path)
         self.expressions.has_changed = True
@@ -302,7 +309,10 @@ class Rewriter:
             for source in right:
                 source.merged |= {"*", *(output.name.lower() for output in source.outputs.known)}
         known = [(first, second) for first, second in pairs if first and second]
-        is_odd = any(a.is_open or b.is_open or a.has_objects != b.has_objects for (_, a), (_, b) in known)
+        is_odd = any(
+            a.is_open or b.is_open or a.has_objects != b.has_objects or a.is_mixed != b.is_mixed
+            for (_, a), (_, b) in known
+        )
         if is_odd and len(known) == len(pairs) and node["join_type"] in _LEFT_SIDE_STAYS:
             self._rejoin(node, known, scope)
         elif name := next((a.name for (_, a), (_, b) in known if a.is_open or b.is_open or _differ(a, b)), None):
@@ -324,8 +334,17 @@ class Rewriter:
         self.expressions.has_changed = True
 
 
+def _shared_names(sources: list[Source], tree: Any) -> set[str]:
+    """Those of its bare names that more than one source may have."""
+    names = {node["column_names"][0].lower() for node in walk(tree) if len(node.get("column_names", ())) == 1}
+    unknown = sum(source.outputs.has_others for source in sources)
+    return {name for name in names if len(with_column(sources, name)) + unknown > 1}
+
+
 def _differ(first: Output, second: Output) -> bool:
-    """Whether one surely holds objects, and the other surely does not."""
+    """Whether only one is of mixed types, or one surely holds objects and the other surely does not."""
+    if first.is_mixed != second.is_mixed:
+        return True
     return bool(first.origins and second.origins) and first.has_objects != second.has_objects
 
 

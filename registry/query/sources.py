@@ -97,18 +97,38 @@ def records(session: Session, map_: Map, result_files: Sequence[ResultFile], *, 
             result_file.is_whole or result_file.origin,
         )
         scans.setdefault(key, []).append((result_file, path))
-    heavy = dict.fromkeys(
-        column for part in map_.parts for axis in part.axes for column in axis.heavy if is_visible(column)
-    )
-    select = union(
-        [_scan(session, map_, scan, set(heavy), by_name=by_name, origins=origins) for scan in scans.values()]
-    )
+
+    def rows_without(skipped: set[str]) -> str:
+        return union([_scan(session, map_, scan, skipped, by_name=by_name, origins=origins) for scan in scans.values()])
+
     jobs = jobs_of(result_files)
-    joined = [identifier(c) for c in heavy if any(c in part.columns and part.jobs & jobs for part in map_.parts)]
+    lacking = _lacking(session, map_, [result_file for result_file, _ in located], rows_without(set()))
+    stored = dict.fromkeys(column for part in map_.parts if part.jobs & jobs for column in part.columns)
+    joined = [column for column in stored if is_visible(column) and split_column(column).name in lacking]
+    select = rows_without(set(joined))
     if joined:
-        parts = f"SELECT job_id, {', '.join(joined)} FROM ({union(arguments(session, map_, jobs))})"
+        parts = f"SELECT job_id, {', '.join(map(identifier, joined))} FROM ({union(arguments(session, map_, jobs))})"
         select = f"FROM ({select}) LEFT JOIN ({parts}) USING (job_id)"
     return f"SELECT *, {text(map_.name)} AS job_map FROM ({select})"
+
+
+def _lacking(session: Session, map_: Map, result_files: Sequence[ResultFile], rows: str) -> set[str]:
+    """The arguments that some record does not repeat, since they were heavy in the map as it was at the time."""
+    columns: dict[str, list[str]] = {name: [] for name in map_.arguments}
+    for column in dict.fromkeys(column for result_file in result_files for column in result_file.columns):
+        if column.startswith(f"{ARGUMENT}-") and is_visible(column):
+            columns.setdefault(split_column(column).name, []).append(column)
+    lacking, unsure = set(), []
+    for name, own in columns.items():
+        if any(result_file.columns.keys().isdisjoint(own) for result_file in result_files):
+            lacking.add(name)
+        elif any(each.failed or not any(map(each.columns.get, own)) for each in result_files):
+            unsure.append(name)  # a file tells only of single columns, and only for its done jobs
+    if unsure:
+        gaps = (" AND ".join(f"{identifier(column)} IS NULL" for column in columns[name]) for name in unsure)
+        (found,) = session.probe(f"SELECT {', '.join(f'bool_or({gap})' for gap in gaps)} FROM ({rows})")
+        lacking.update(name for name, has_gap in zip(unsure, found, strict=True) if has_gap)
+    return lacking
 
 
 def _locate(session: Session, result_file: ResultFile) -> tuple[ResultFile, str]:

@@ -29,6 +29,7 @@ _TYPES = {
     **{f"{sign}int{bits}": "BIGINT" for sign in ("", "u") for bits in (8, 16, 32, 64) if (sign, bits) != ("u", 64)},
 }
 _WIDENING = ("BIGINT", "HUGEINT", "DOUBLE")
+NUMBERS = (*_WIDENING, _TYPES["decimal"])
 _WORDS = {
     "str": "text",
     "bigint": "int",
@@ -66,6 +67,11 @@ def combined(subject: str, values: ByTag, kind: str, first_jobs: FirstJobs) -> s
 
 def own_type(tag: str, value: str) -> str:
     return value if tag == NODE else _converted(value, tag, _TYPES.get(_item(tag), "BIGINT"), "")
+
+
+def of_types(values: ByTag, kinds: Iterable[str]) -> list[str]:
+    """SQL for those that have one of these SQL types."""
+    return [own_type(tag, value) for tag, value in values.items() if _TYPES.get(tag, "") in kinds]
 
 
 def as_text(values: ByTag) -> str:

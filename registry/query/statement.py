@@ -11,6 +11,7 @@ from registry.base.errors import QueryError, suggest
 from registry.query.columns import ValueColumn
 from registry.query.expressions import AVERAGES, MACROS
 from registry.query.given_tables import register_tables
+from registry.query.nans import NAN_MACROS, NanGuards
 from registry.query.parameters import Params, bindable, by_identifier, checked_params
 from registry.query.rewriting import Rewriter
 from registry.query.scopes import Output, Outputs, Scope
@@ -27,6 +28,8 @@ _TAKE_TABLES = ("query", "query_table", "histogram", "histogram_values")  # tabl
 
 class Statement:
     """After `prepare`, `sql` and `params` are ready to run."""
+
+    _has_results_in_jobs = False  # whether a name in `jobs` could be taken for a result's
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Statement:
         if name not in self._tables:
             is_jobs = name == "jobs"
             self._tables[name] = views.jobs_table(with_facts=self._with_facts) if is_jobs else views.results_table()
+            self._tables[name].add_aliases(self._names)
         return self._tables[name]
 
     def prepare(self, views: Views, *, exact: bool = False) -> None:
@@ -95,11 +99,13 @@ class Statement:
         tables = {name: self.table(views, name) for name in sorted(self.tables)}
         for map_ in self.maps_read(snapshot.state):
             tables[map_.name.lower()] = Views(session, snapshot, map_.jobs, [map_.name]).results_table()
+            tables[map_.name.lower()].add_aliases(self._names)
         session.table_hint = lambda name: suggest(
             name, [*_OWN, *self._given_tables, *(map_.name for map_ in snapshot.state.maps.values())]
         )
         for table in tables.values():
             table.has_warnings = WARNINGS in self._names
+        self._refuse_ambiguous(tables, exact=exact)
         self.params: Params = _bindable(self._given_params)
         self._rewrite(tables, exact=exact)
         self.read_tables = tables
@@ -117,6 +123,15 @@ class Statement:
             return any(column.has_objects and (column.is_read_whole or self._is_opaque) for column in columns)
         return self._from_pickles[position]
 
+    def _refuse_ambiguous(self, tables: Mapping[str, SqlTable], *, exact: bool) -> None:
+        """A star may show both of two values side by side, but a stage would take one of them by its name."""
+        for name, table in tables.items():
+            if name == "jobs" and not self._has_results_in_jobs:
+                continue
+            for column in table.values:
+                if column.name.lower() in self._names or (exact and self._reads_all):
+                    table.selection.refuse_if_ambiguous(column)
+
     def _is_named(self, column: str) -> bool:
         return self._reads_all or column.lower() in self._names
 
@@ -130,10 +145,35 @@ class Statement:
 
     def _rewrite(self, tables: Mapping[str, SqlTable], *, exact: bool, averages_booleans: bool = False) -> None:
         """A query that needs no change is run as it was written."""
-        columns = [column for table in tables.values() for column in table.values]
-        is_plain = not any(column.has_objects or column.is_mixed or column.is_all_null for column in columns)
-        if self.tree is None or (is_plain and not exact and not averages_booleans and WARNINGS not in self._names):
+        if self.tree is None:
             return
+        given = by_identifier(self._given_params)
+        if exact or averages_booleans or not self._is_plain(tables):
+            tree, rewriter = self._rewritten(tables, exact=exact, averages_booleans=averages_booleans)
+            params, ambiguous = rewriter.expressions.params, rewriter.ambiguous
+            has_changed = rewriter.expressions.has_changed
+        else:
+            tree, params, ambiguous, has_changed = copy.deepcopy(self.tree), given, set(), False
+        has_guards = NanGuards(self.syntax, params, ambiguous).add_to(tree)
+        if has_changed or has_guards:
+            self._require_params(given)
+            self._finish(tree, params)
+
+    def _is_plain(self, tables: Mapping[str, SqlTable]) -> bool:
+        """Whether nothing depends on which column each of its names means."""
+        if WARNINGS in self._names or any(table.aliases for table in tables.values()):
+            return False
+        if any(node.get("type") == "JOIN" for node in walk(self.tree)):
+            return False
+        columns = (column for table in tables.values() for column in table.values)
+        return not any(column.has_objects or column.is_mixed or column.is_all_null for column in columns)
+
+    def _rewritten(
+        self, tables: Mapping[str, SqlTable], *, exact: bool, averages_booleans: bool
+    ) -> tuple[Node, Rewriter]:
+        """A copy of its tree, and the rewriter that went through it last."""
+        assert self.tree
+        columns = [column for table in tables.values() for column in table.values]
 
         def outputs_of(name: str) -> Outputs | None:
             if name.lower() in self._given_tables:
@@ -162,12 +202,10 @@ class Statement:
                     rewriter.close(output)
             is_settled = was_open == _open_ones(columns)
             if is_settled and not rewriter.expressions.has_changed:
-                return
+                return copy.deepcopy(self.tree), rewriter
             if is_settled and keeps_names:
-                break
+                return tree, rewriter
             keeps_names = True
-        self._require_params(params)
-        self._finish(tree, rewriter.expressions.params)
 
     def _require_params(self, params: Mapping[str, Any]) -> None:
         wanted = {node["identifier"].lower() for node in walk(self.tree) if node.get("class") == "PARAMETER"}
@@ -181,15 +219,19 @@ class Statement:
         for node in walk(tree):
             if node.get("class") == "PARAMETER":
                 node["identifier"] = names.setdefault(node["identifier"].lower(), f"given_{len(names)}")
-            elif function_name(node) in MACROS:
-                name = function_name(node)
-                self.session.connection.execute(f"CREATE MACRO IF NOT EXISTS {name}{MACROS[name]}")
+        self._create_macros(set(map(function_name, walk(tree))))
         self.params = {new: bindable(values[old]) for old, new in names.items()} or None
         self.sql = self.syntax.sql(tree)
 
+    def _create_macros(self, called: set[str]) -> None:
+        for macros in (MACROS, NAN_MACROS):  # one may call those before it in its table
+            if not called.isdisjoint(macros):
+                definitions = (f"CREATE MACRO IF NOT EXISTS {name}{body}" for name, body in macros.items())
+                self.session.connection.execute("; ".join(definitions))
+
 
 def _outputs(table: SqlTable) -> Outputs:
-    values = [Output(column.name, (column,), column.reads_as_text) for column in table.values]
+    values = [Output(each.name, (each,), each.reads_as_text, each in table.aliases) for each in table.values]
     hidden = [Output(WARNINGS, is_hidden=True)] if table.has_warnings else []
     return Outputs([*map(Output, table.first), *values, *map(Output, table.last), *hidden])
 

@@ -1,7 +1,7 @@
 """A table that a query can name, and the view that is made of it once it is known what the query asks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from registry.query import objects, sources
@@ -23,6 +23,10 @@ class Selection(Protocol):
 
     def fields_table(self, argument: str) -> str: ...
 
+    def argument_aliases(self) -> dict[str, ValueColumn]: ...
+
+    def refuse_if_ambiguous(self, column: ValueColumn) -> None: ...
+
 
 @dataclass
 class SqlTable:
@@ -34,6 +38,13 @@ class SqlTable:
     order: str
     has_warnings: bool = False
     select: str = ""  # the view, once it is made
+    aliases: list[ValueColumn] = field(default_factory=list)  # those of `values` that stars leave out
+
+    def add_aliases(self, names: set[str]) -> None:
+        """Each `argument_NAME` among the names that a query uses."""
+        firsts = {name.partition(".")[0] for name in names}  # a key of `by` is one name, until its column is known
+        self.aliases = [column for name, column in self.selection.argument_aliases().items() if name in firsts]
+        self.values += self.aliases
 
     def put_in_order(self, session: Session, name: str) -> None:
         """Give the view its rows in job order, which costs a sort."""

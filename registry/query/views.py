@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from registry.base.errors import QueryError, warn
-from registry.query import objects, sources
+from registry.query import clashes, objects, sources
 from registry.query.columns import ValueColumn
 from registry.query.fields import Fields
 from registry.query.quoting import identifier, refuse, sql_names, text
@@ -16,7 +16,9 @@ from registry.store.snapshot import Snapshot
 from registry.values.names import (
     ARGUMENT,
     FIELDS,
+    FRAME,
     IDENTITY,
+    KEY,
     MAX_COLUMNS,
     RESULT,
     WIDE,
@@ -84,6 +86,37 @@ class Views:
     def argument_names(self) -> list[str]:
         return sql_names(dict.fromkeys(name for map_ in self.maps for name in map_.arguments))
 
+    def argument_aliases(self) -> dict[str, ValueColumn]:
+        """Each argument as `argument_NAME`, by that name in lower case, unless it is already a column's."""
+        taken = {name.lower() for name in (*self.argument_names, *self._keys)}
+        names = [clashes.ARGUMENT_PREFIX + name for name in self.argument_names]
+        columns = self._columns(names, self._arguments.values())
+        return {column.name.lower(): column for column in columns if column.name.lower() not in taken}
+
+    def refuse_if_ambiguous(self, column: ValueColumn) -> None:
+        """If it is an argument, and some job returned another value under its name, have any use of it fail."""
+        name = dict(zip(self.argument_names, self._arguments, strict=True)).get(column.name)
+        if name is None or not (returned := self._keys.get(f"{sources.RENAMED}result_{name}")):
+            return
+        given, rows = self._arguments[name], self._result_rows
+        if (identity := column_name(ARGUMENT, name, IDENTITY)) in given:
+            identities = f"SELECT job_id, {identifier(identity)} FROM ({self.argument_rows()})"
+            rows = f"FROM ({rows}) LEFT JOIN ({identities}) USING (job_id)"
+        differs = clashes.differs(ValueColumn(name, given, self), ValueColumn(name, list(returned), self))
+        ((job_id,),) = self.session.probe(f"SELECT min(job_id) FROM ({rows}) WHERE {differs}")
+        if job_id is not None:
+            column.guard = clashes.refusing(column.name, job_id)
+
+    @cached_property
+    def _keys(self) -> dict[str, dict[str, None]]:
+        """The physical columns of each key of the results, as they are read."""
+        found: dict[str, dict[str, None]] = {}
+        for number, stored in dict.fromkeys((each.map, name) for each in self._done_files for name in each.columns):
+            column = sources.as_read(self.snapshot.state.maps[number], stored)
+            if (parsed := parse_column(column)) and parsed.role in (KEY, FRAME):
+                found.setdefault(parsed.name, {})[column] = None
+        return found
+
     def warnings(self) -> str:
         """SQL for `job_warnings`, which is null until a job has been called."""
         for result_file in self._result_files:
@@ -134,7 +167,8 @@ class Views:
             if not whole.jobs - self.jobs:
                 return None
             table = whole.jobs_table(with_facts=False) if column.is_argument else whole.results_table()
-            return next((each.fields for each in table.values if each.name == column.name), None)
+            columns = [*table.values, *whole.argument_aliases().values()]
+            return next((each.fields for each in columns if each.name == column.name), None)
 
         return Fields(self.session, column.name, column.cells() if rows else {}, sources.union(rows), elsewhere)
 

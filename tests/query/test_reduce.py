@@ -301,10 +301,9 @@ def test_an_ordered_sum_of_floats_is_the_same_for_any_chunks():
 def test_a_chained_map_does_not_rename_the_first_maps_columns(reg):
     first = reg.map(lambda x: {"score": x / 2}, [2, 4], name="fit").submit()
     reg.map(lambda x, score: {"score": -score}, first.reduce(), name="post").submit()
-    assert reg.reduce("sum(score) AS own, sum(result_score) AS other", by="job_map").to_pylist() == [
-        {"job_map": "fit", "own": 3, "other": None},
-        {"job_map": "post", "own": 3, "other": -3},
-    ]
+    assert reg["fit"].reduce("sum(score)").item() == 3
+    assert reg.reduce("sum(result_score) AS other", by="job_map")["other"] == [None, -3]
+    assert reg["post"].reduce("sum(argument_score)").item() == 3
 
 
 def test_frames_keep_their_labels_and_wide_ones_their_rows(reg):
