@@ -1,15 +1,11 @@
-"""The names in our code that registries and queued job scripts hold. Each must go on resolving for ever.
+"""The names in our code that registries hold. Each must go on resolving for ever.
 
 - Pickles name the loaders in `freezing.byvalue`, `pickles`, `type_hints`, `lazy_imports`, `shared_values` and
   `exceptions`, and call them with the signatures that they have. Those of format 1 name them by the paths in `_MOVED`.
 - Pickles that held a secret name the loaders in `freezing.pickled_secrets`.
 - Frozen code names `worker.job.current_job`, `adapters.command.Command`, and what is in `adapters.callers`.
-- A running worker of release 1, whose package is replaced under it, imports some modules late, from the new files:
-  `values.fingerprint`, `values.uses`, `values.syntax`, `values.pandas_rows` and `store.group_rows`. They keep their
-  names and signatures, and take from modules that it has loaded already only what release 1 had there.
 - The module of `grid`, `rows` and `groups` enters fingerprints, so `inputs.specs` gives them their first path.
 - The labels of digests, such as "helper x", are compared with stored ones.
-- Job scripts name `worker/__main__.py`, its arguments, the `BATCHREG_*` variables and `registry_backends._ssh_agent`.
 - Submissions name the classes of backends.
 - JSON keys: see `store.documents`.
 """

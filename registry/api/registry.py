@@ -12,7 +12,6 @@ from registry.base.config import load_config
 from registry.base.errors import DamageError, warn
 from registry.base.units import Duration, show_count, to_count, to_seconds
 from registry.dispatch.pools import WarmWorkers
-from registry.dispatch.upgrading import open_store
 from registry.dispatch.watch import Watch
 from registry.display.progress import byte_progress
 from registry.store.ids import IdSet
@@ -41,13 +40,13 @@ class Registry(Selection):
     def __init__(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None, readonly: bool = False
     ) -> None:
-        self._attach(open_store(path, storage_options, readonly=readonly, create=True))
+        self._attach(Store(path, storage_options, readonly=readonly, create=True))
 
     @classmethod
     def _existing(cls, path: str | os.PathLike[str]) -> Self:
         """Never creates, so that a mistyped path leaves nothing behind."""
         registry = cls.__new__(cls)
-        registry._attach(open_store(path))
+        registry._attach(Store(path))
         return registry
 
     def _attach(self, store: Store) -> None:

@@ -1,13 +1,9 @@
 """The interface between the registry and whatever starts its workers."""
 
-import inspect
 import json
-import os
 import sys
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -15,7 +11,6 @@ from typing import Any, ClassVar, Self
 from registry.base.errors import RegistryError, suggest
 
 _STATES = ("queued", "running", "held", "gone")
-_environ_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -59,11 +54,19 @@ class Backend(ABC):
         return backend
 
     @abstractmethod
-    def start(self, command: Sequence[str], count: int, *, name: str, resources: Mapping[str, Any]) -> list[str]:
+    def start(
+        self,
+        command: Sequence[str],
+        count: int,
+        *,
+        name: str,
+        resources: Mapping[str, Any],
+        environment: Mapping[str, str] | None = None,
+    ) -> list[str]:
         """Start `count` copies of `command`, each with its BATCHREG_INDEX from 0, and return their ids in that order.
 
-        Return fewer if the scheduler takes only the first ones. Raise if it takes none. A `start` that has the keyword
-        `environment` gets there the variables to add to ours; any other finds them in os.environ.
+        Return fewer if the scheduler takes only the first ones. Raise if it takes none. The workers get os.environ,
+        with `environment` added.
         """
 
     def start_after(
@@ -111,28 +114,9 @@ def start_workers(
     resources: Mapping[str, Any],
     environment: Mapping[str, str],
 ) -> Started:
-    """Call anybody's `start`, with `environment` added to the workers'. Threads may do so side by side."""
-    start: Any = backend.start
-    if "environment" in inspect.signature(start).parameters:
-        ids = start(command, count, name=name, resources=resources, environment=environment)
-    else:
-        with _in_environ(environment):
-            ids = start(command, count, name=name, resources=resources)
+    """Call a backend's `start`, which may answer with any list of ids."""
+    ids = backend.start(command, count, name=name, resources=resources, environment=environment)
     return Started(map(str, ids), ids.refusal if isinstance(ids, Started) else "")
-
-
-@contextmanager
-def _in_environ(variables: Mapping[str, str]) -> Iterator[None]:
-    """For a backend that reads only os.environ. The lock keeps one registry's secrets from another's workers."""
-    with _environ_lock:
-        before = {name: os.environ[name] for name in variables if name in os.environ}
-        os.environ.update(variables)
-        try:
-            yield
-        finally:
-            for name in variables.keys() - before.keys():
-                os.environ.pop(name, None)
-            os.environ.update(before)
 
 
 def backend_named(name: str, options: Mapping[str, Any]) -> Backend:

@@ -55,7 +55,7 @@ def map_(
     from registry.base.config import load_config
     from registry.cli.functions import load_function
     from registry.define.mapping import MapCall
-    from registry.dispatch.upgrading import open_store
+    from registry.store.store import Store
 
     if (parameters is None) == (select is None):
         raise click.UsageError("Give either the file PARAMETERS or --select.")
@@ -64,7 +64,7 @@ def map_(
     with redirect_stdout(sys.stderr):  # what the user's module prints is no data of ours
         seeding = (seed, list(seed_by) or None)
         call = MapCall(load_function(function), [table], shared, name, seeding, on_change, track=track)
-    store = open_store(registry, create=True)  # only now, so that a mistake above leaves nothing behind
+    store = Store(registry, create=True)  # only now, so that a mistake above leaves nothing behind
     store.check_writable("map")
     if select:
         from registry.stages.defining import define_stage

@@ -72,12 +72,12 @@ def verify(registry: str, repair: bool, dry_run: bool, as_json: bool) -> None:
     Example:
       batchreg verify runs/a --repair
     """
-    from registry.dispatch.upgrading import open_store
     from registry.display.progress import byte_progress
     from registry.maintain.verify import verify
+    from registry.store.store import Store
 
     # Not through Registry, which reads the log: that may be what is damaged.
-    _finish(verify(open_store(registry), byte_progress, repair=repair, dry_run=dry_run), as_json)
+    _finish(verify(Store(registry), byte_progress, repair=repair, dry_run=dry_run), as_json)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Supplying the fields of arguments that format 1 stored without them, and the notes that release two left out."""
+"""Supplying the fields of arguments that were stored without them, or without their notes."""
 
 from collections.abc import Collection
 
@@ -15,7 +15,7 @@ def describe_old_arguments(rows: CallRows, map_: Map, jobs: IdSet) -> Descriptio
         if not any(_is_old(axis.columns) for axis in description.axes):
             old -= description.jobs
     axes = [axis for axis in rows.axes if any(map(is_fields, axis.columns))]
-    if not old or not axes or rows.store.jobs_holding_format_1():
+    if not old or not axes:
         return None
     return Description(old, tuple(rows.published(axis, map_) for axis in axes))
 

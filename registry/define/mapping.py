@@ -33,7 +33,6 @@ from registry.store.commits import MapCommit
 from registry.store.ids import IdSet
 from registry.store.maps import Axis, Input, Map, Version
 from registry.store.snapshot import Snapshot
-from registry.store.state import State
 from registry.store.store import Store
 from registry.values.names import is_text
 
@@ -163,23 +162,9 @@ class MapCall:
             from registry.define.look_alikes import warn_of_look_alikes
 
             warn_of_look_alikes(rows.store, map_, commit.part)
-        store = rows.store
-        # Freezing the same code afresh is not worth an upgrade, unless jobs are about to be submitted with it.
-        is_same = snapshot.state.format == 1 and not replace(commit, input=None).changes(map_)
-        can_wait = not named.jobs - snapshot.done and not self._frozen.has_secrets
-        if is_same and (can_wait or store.jobs_holding_format_1()):
-            store.log.postpone(self.name, partial(self._refreshed_code, store, version))
-            return None, named
-        commit = self.with_code(commit, store, snapshot, map_, version, adds_work=bool(commit.part or commit.reset))
+        adds_work = bool(commit.part or commit.reset)
+        commit = self.with_code(commit, rows.store, snapshot, map_, version, adds_work=adds_work)
         return (commit if commit.changes(map_) else None), named
-
-    def _refreshed_code(self, store: Store, version: Version, state: State) -> MapCommit | None:
-        map_ = state.find_map(self.name)
-        if map_ is None or map_.version != version.id:
-            return None
-        commit = MapCommit(map_.number, self.name, version.arguments, version.id)
-        commit = self.with_code(commit, store, store.snapshot(), map_, version, adds_work=True)
-        return commit if commit.changes(map_) else None
 
     def begin(self, snapshot: Snapshot, version: Version) -> tuple[Map, Version, MapCommit]:
         """The map as it is, this call's version of its code, and a commit that resets what a change of code does."""

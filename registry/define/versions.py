@@ -55,7 +55,7 @@ def recognise(version: Version, frozen: FrozenCode, map_: Map) -> Version:
     for stored in sorted(map_.versions.values(), key=lambda stored: stored.id != map_.version):
         if is_same_code(stored, version) or is_same_code(stored, unconcealed):
             return replace(version, id=stored.id, parts=stored.parts | version.parts)
-        if _is_of_release_1(stored) and stored.parts == frozen.first_parts | not_of_code:
+        if _is_of_format_1(stored) and stored.parts == frozen.first_parts | not_of_code:
             return replace(version, id=stored.id)
     while version.id in map_.versions:  # taken by other code, which has come to track more than its id says
         version = replace(version, id=_hash(version.id))
@@ -77,12 +77,10 @@ def version_to_store(
     stored = map_.versions.get(version.id)
     if stored and stored.code and replace(stored, code={}, parts=version.parts) == version:
         has_work = bool(map_.jobs - snapshot.done - snapshot.pending)
-        if _is_of_release_1(stored) and snapshot.pending:
-            has_work = False  # a write would be refused while its workers live
         if adds_work or has_work:
             will_do = stored.code["bundle"] == frozen.bundle_name and stored.parts == version.parts
         else:  # for the sake of a later reset
-            will_do = _is_of_release_1(stored) or stored.code["settings"] == frozen.settings.digest
+            will_do = stored.code.get("settings") == frozen.settings.digest
         if will_do and ("secrets" in stored.code or not frozen.has_secrets):
             return None
     return replace(version, code=frozen.store(store.objects) | {"root": store.files.url})
@@ -104,7 +102,7 @@ def without_secrets(store: Store, map_: Map, version: Version, frozen: FrozenCod
     return [replace(each, stamp="", code={}) for each in earlier if may_hold_one(each.code)]
 
 
-def _is_of_release_1(stored: Version) -> bool:
+def _is_of_format_1(stored: Version) -> bool:
     return "settings" not in stored.code
 
 

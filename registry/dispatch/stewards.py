@@ -89,8 +89,6 @@ def leave_for(store: Store, submission: Submission) -> None:
     state = snapshot.state
     if submission.root != store.files.url or submission.id not in state.submissions:
         return
-    if state.is_format_1(submission.id):
-        return warn("No steward was left for the jobs that batch-registry 1 submitted. Wait for those, or cancel them.")
     standing = StewardMonitor(store).look(snapshot, ignored=state.stewards.keys() - {submission.id}, eager=True)
     if submission.id in standing and standing[submission.id].is_alive:
         return

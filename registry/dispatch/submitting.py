@@ -63,8 +63,7 @@ def hand_over(
     snapshot = _settled(store, watch, jobs)
     wanted = _wanted(snapshot, jobs) if _is_due(snapshot, held) else IdSet()
     submission, left_out = None, wanted & snapshot.maybe_started
-    if wanted - left_out and not _waits_for_release_one(store, snapshot, wanted - left_out):
-        store.check_upgrade()
+    if wanted - left_out:
         handover = _Handover(store, watch, request, snapshot, held)
         submission = handover.run(_submission(store, store.files, config, snapshot, wanted - left_out, request))
         left_out |= handover.left_out
@@ -73,17 +72,6 @@ def hand_over(
     if submission and held and request.unattended is not False:
         stewards.leave_for(store, submission)
     return submission
-
-
-def _waits_for_release_one(store: Store, snapshot: Snapshot, jobs: IdSet) -> bool:
-    """The script of a run that release one began must work while that run goes on, though it can't try jobs again."""
-    if snapshot.state.format > 1 or jobs & snapshot.new or not store.jobs_holding_format_1():
-        return False
-    warn(
-        f"Left out {show_count(len(jobs), 'job')} that failed, or were lost or cancelled, since a run that "
-        "batch-registry 1 began is still going. Submit again when it has ended."
-    )
-    return True
 
 
 class _Handover:

@@ -35,7 +35,6 @@ from registry.store.store import Store
 def merge(store: Store, other: Store, config: Config, progress: Progress, *, dry_run: bool = False) -> Summary:
     if not dry_run:
         store.check_writable("merge")
-        store.check_upgrade()
     theirs = other.snapshot()
     check_mergeable(store.files, store.log.read(), other.files, theirs)
     added = results = 0

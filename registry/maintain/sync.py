@@ -31,7 +31,6 @@ def sync(store: Store, progress: Progress, *, dry_run: bool = False) -> Summary:
     what = f"{show_count(len(result_files), 'file')} ({show_bytes(size)}, {show_count(jobs, 'job')}) into {len(work):,}"
     if dry_run:
         return Summary(f"Would merge {what}.", len(result_files), size, jobs)
-    store.check_upgrade()  # before the work
     with progress("sync", size) as advance:
         merged = [rewrite(store.files, sources, store.files, sources[0].map, advance) for sources in work]
     old_histories, history = _merge_histories(store.files, snapshot.state)

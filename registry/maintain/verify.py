@@ -138,7 +138,6 @@ def _jobs_of_chunk(step: Step) -> IdSet:
 
 
 def _repair(store: Store, problems: dict[str, str], broken_steps: BrokenSteps) -> None:
-    store.check_upgrade()
     store.forget_runs()
     for steps, step in broken_steps.values():
         steps.take(replace(step, jobs=IdSet()))

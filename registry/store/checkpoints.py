@@ -39,7 +39,7 @@ def list_log(files: Files) -> LogListing:
 
 
 def write_checkpoint(files: Files, state: State) -> int:
-    """Returns its size. Release one doesn't see one of format 2, so it can't start from behind the upgrade."""
+    """Returns its size. Its name hides it from readers of an older format, so they can't skip the upgrade commit."""
     ending = "json" if state.format == 1 else f"{state.format}.json"
     return files.replace(f"{layout.LOG}/{state.number:08}.checkpoint.{ending}", document(state.compacted()))["size"]
 

@@ -25,7 +25,6 @@ _KINDS: dict[str, type["Commit"]] = {}
 @dataclass(frozen=True, kw_only=True)
 class Commit:
     kind: ClassVar[str]
-    needs_format_2: ClassVar[bool] = True  # all but those that a run of release one needs to get to its end
 
     features: tuple[str, ...] = ()  # that readers must know from now on
     # The log fills these in.
@@ -69,7 +68,7 @@ def commit_from_json(number: int, fields: Mapping[str, Any]) -> Commit:
 
 @dataclass(frozen=True)
 class UpgradeCommit(Commit):
-    """Ends format 1. Release one does not know this kind, so it stops here, also if it has the registry open."""
+    """Ends format 1. Its readers don't know this kind, so they stop here, also if they have the registry open."""
 
     kind = "upgrade"
 
@@ -149,7 +148,6 @@ class LaunchCommit(Commit):
     """Adds a launch to a submission, or replaces the one with that number."""
 
     kind = "launch"
-    needs_format_2 = False
     submission: str
     number: int
     launch: Launch
@@ -163,7 +161,6 @@ class LaunchCommit(Commit):
 @dataclass(frozen=True)
 class CancelCommit(Commit):
     kind = "cancel"
-    needs_format_2 = False
     jobs: IdSet
     reason: str = ""
 
@@ -177,7 +174,6 @@ class CloseCommit(Commit):
     """Ends a submission. What counts of it is listed here, so its run's folder is not read again."""
 
     kind = "close"
-    needs_format_2 = False
     submission: str
     result_files: tuple[ResultFile, ...] = field(metadata={"key": "pieces"})
     lost: tuple[Note, ...]

@@ -21,13 +21,11 @@ T = TypeVar("T")
 
 
 class Log:
-    def __init__(self, files: Files, marker: Marker, check_upgrade: Callable[[], None] = lambda: None) -> None:
-        """`check_upgrade` raises if a registry of format 1 must stay so for now."""
-        self._files, self._marker, self._check_upgrade = files, marker, check_upgrade
+    def __init__(self, files: Files, marker: Marker) -> None:
+        self._files, self._marker = files, marker
         self._checkpoints = Checkpoints(files)
         self._state: State | None = None
         self._cleans: dict[int, set[str]] = {}  # what each `clean` that this process has seen deleted
-        self._postponed: dict[str, Callable[[State], Commit | None]] = {}
         self._lock = threading.RLock()
 
     def read(self) -> State:
@@ -102,34 +100,22 @@ class Log:
             if commit is None:
                 return state, result
             self._check_not_cleaned(commit, since)
-            if self._postponed and commit.needs_format_2:
-                self._commit_postponed()
-                continue
-            if (after := self._publish_in_format(state, commit)) is not None:
+            after = self._publish_in_format(state, commit)
+            if after is not None:
                 return after, result
             if self.read().number == state.number:
                 # NFS remembers that the file was not there. A listing makes it look again.
                 self._files.list(layout.LOG)
                 time.sleep(0.05)
 
-    def postpone(self, name: str, decide: Callable[[State], Commit | None]) -> None:
-        """Keep a commit that is not worth an upgrade, until this process makes one that is. It keeps one a name."""
-        self._postponed[name] = decide
-
-    def _commit_postponed(self) -> None:
-        self._check_upgrade()
-        postponed, self._postponed = self._postponed, {}
-        for decide in postponed.values():
-            self.commit(decide)
-
     def _publish_in_format(self, state: State, commit: Commit) -> State | None:
-        """Upgrades the registry first, if the commit needs that. None if another writer got there first."""
-        if state.format < FORMAT and commit.needs_format_2:
+        """The first write to an older format upgrades it. None if another writer got there first."""
+        if state.format < FORMAT:
             if not state.number and self._marker.format == FORMAT:  # a new registry
                 return self._publish(state, replace(commit, format=FORMAT))
-            self._check_upgrade()
-            # This commit is the upgrade: it wins or loses against a submit of release one, which the marker could not.
-            if (upgraded := self._publish(state, UpgradeCommit(format=FORMAT))) is None:
+            # This commit is the upgrade: it wins or loses against an older writer's, which the marker could not.
+            upgraded = self._publish(state, UpgradeCommit(format=FORMAT))
+            if upgraded is None:
                 return None
             state = upgraded
         if self._marker.format < state.format:  # also after an upgrade that was killed just here
@@ -156,8 +142,7 @@ class Log:
             if self._state is state:
                 self._advance(after, commit)
         self._checkpoints.count_commit(after.number, len(data))
-        if after.format == FORMAT:
-            self._checkpoints.write_if_due(after)
+        self._checkpoints.write_if_due(after)
         return after
 
     def _check_not_cleaned(self, commit: Commit, since: int) -> None:

@@ -82,7 +82,7 @@ class State:
         raise ValueError(f"There is no job {job_id} in this registry. The `jobs` table lists the ids.")
 
     def is_format_1(self, submission_id: str) -> bool:
-        """Whether release one made this submission, so that its run may hold only what release one can read."""
+        """Whether this submission was made in format 1. Its chunks are never split or claimed in blocks."""
         return self.format == 1 or submission_id in self.format_1_submissions
 
     def to_run(self, submission: Submission) -> IdSet:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from registry.base.errors import DamageError, RegistryError
-from registry.base.units import show_count
 from registry.store import layout
 from registry.store.commits import Commit
 from registry.store.files import Files, random_name
-from registry.store.ids import IdSet
 from registry.store.locations import open_files
 from registry.store.log import Log, check_exclusive_create
 from registry.store.marker import FORMAT, Marker, read_marker
@@ -33,16 +31,13 @@ class Store:
         *,
         readonly: bool = False,
         create: bool = False,
-        observe: Callable[["Store"], Snapshot] | None = None,
     ) -> None:
-        """`observe` gives a snapshot in which the jobs of lost workers are lost, which files alone can't tell."""
         self.files = open_files(location, storage_options)
         self.storage_options = dict(storage_options or {})
         self.readonly = readonly
-        self._observe = observe or Store.snapshot
         marker = read_marker(self.files) or self._create(allowed=create and not readonly)
         self.id = marker.id
-        self.log = Log(self.files, marker, self.check_upgrade)
+        self.log = Log(self.files, marker)
         self.objects = Objects(self.files)
         self._latest: Snapshot | None = None
 
@@ -82,23 +77,6 @@ class Store:
             )
         if self.files.folder is None:
             check_exclusive_create(self.files)  # as the first commit would, but before any upload or launch
-
-    def jobs_holding_format_1(self) -> IdSet:
-        """Those that release one's workers are queued for or running. While there are any, the upgrade must wait."""
-        state = self.log.read()
-        if state.format > 1 or not state.submissions:
-            return IdSet()
-        snapshot = self._observe(self)
-        here = [run for run in snapshot.runs.values() if run.submission.root == self.files.url]
-        return IdSet.union(run.unrecorded for run in here) & snapshot.pending
-
-    def check_upgrade(self) -> None:
-        if jobs := self.jobs_holding_format_1():
-            raise RegistryError(
-                f"This change would upgrade {self.files.url} to format {FORMAT}, and so stop the run that "
-                f"batch-registry 1 began there, with {show_count(len(jobs), 'job')} queued or running. Let it finish "
-                "(reg.wait(), or `batchreg wait`) or end it (reg.cancel(), or `batchreg cancel`), then try again."
-            )
 
     def transact(
         self, decide: Callable[[Snapshot], tuple[Commit | None, T]], *, since: int | None = None

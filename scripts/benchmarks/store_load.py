@@ -43,7 +43,7 @@ class Figures(NamedTuple):
 
 
 class Nowhere(Backend):
-    def start(self, command, count, *, name, resources):
+    def start(self, command, count, *, name, resources, environment=None):
         return [str(index) for index in range(count)]
 
     def poll(self, name):

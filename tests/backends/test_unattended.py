@@ -177,9 +177,9 @@ def test_it_works_with_a_backend_of_the_users_own_and_hands_on_the_submitters_en
         from registry import Backend, Registry, WorkerState
 
         class Own(Backend):
-            def start(self, command, count, *, name, resources):
+            def start(self, command, count, *, name, resources, environment=None):
                 quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
-                pid = subprocess.Popen(command, env={**os.environ, "BATCHREG_INDEX": "0"}, **quiet).pid
+                pid = subprocess.Popen(command, env={**os.environ, **environment, "BATCHREG_INDEX": "0"}, **quiet).pid
                 with open("pids", "a") as pids:
                     print(pid, file=pids)
                 return [str(pid)]

@@ -156,7 +156,7 @@ def test_the_backend_of_another_users_submission_is_never_called():
 
 
 class Refusing(ByHand):
-    def start(self, command, count, *, name, resources):
+    def start(self, command, count, *, name, resources, environment=None):
         raise RegistryError("no such partition")
 
 

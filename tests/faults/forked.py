@@ -71,12 +71,12 @@ def await_all():
 class Forked(Backend):
     _is_local = True
 
-    def start(self, command, count, *, name, resources):
+    def start(self, command, count, *, name, resources, environment=None):
         script = shlex.split(command[-1].splitlines()[-1])[4:]
         commit = command[-1].partition("BATCHREG_COMMIT=")[2].split()[0]
 
         def work(index):
-            os.environ.update(BATCHREG_INDEX=str(index), BATCHREG_COMMIT=commit)
+            os.environ.update(environment or {}, BATCHREG_INDEX=str(index), BATCHREG_COMMIT=commit)
             sys.argv = script
             runpy.run_path(script[0], run_name="__main__")
 

@@ -76,7 +76,7 @@ class ByHand(Backend):
     def __init__(self):
         self.commands, self.copies = [], []
 
-    def start(self, command, count, *, name, resources):
+    def start(self, command, count, *, name, resources, environment=None):
         self.commands.append(command)
         return [f"{len(self.commands)}.{index}" for index in range(count)]
 

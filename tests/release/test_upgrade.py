@@ -128,15 +128,17 @@ def test_the_first_write_upgrades_and_rewrites_nothing_but_the_marker(finished, 
     assert_release_one_stops(old)
 
 
-def test_a_script_that_finds_all_done_changes_nothing(old, study, monkeypatch):
+def test_a_script_that_finds_all_done_recomputes_nothing_and_writes_only_once(old, study, monkeypatch):
     monkeypatch.setenv("STUDY", "--groups")
     Path("go").touch()
     whole = f"{SUBMIT}; print(reg['fit'].reduce('count(*)').item(), list(reg['total'].results()))"
     old(study, whole)
     until(lambda: not worker_processes())
+    assert run_python(study, whole).stdout == "4 [5, 2]\n"
     before = contents()
     assert run_python(study, whole).stdout == "4 [5, 2]\n"
     assert contents() == before
+    assert (calls(), kinds().count("submit")) == (dict.fromkeys(range(4), 1), 1)
 
     run_python(study, f"reg['fit'].reset(); {SUBMIT}; reg.wait()")
     submitted = json.loads(sorted(Path("reg/log").glob("*.json"))[kinds().index("submit", 5)].read_text())
@@ -210,84 +212,77 @@ def test_an_upgrade_that_is_killed_at_any_step_is_finished_by_the_next_write(fin
     assert stages == {(False, 1, False), (True, 1, False), (True, 2, False), (True, 2, True)}
 
 
-def test_a_run_of_release_one_holds_the_upgrade_back_until_it_has_finished(old, study, monkeypatch):
-    monkeypatch.setenv("STUDY", "--fail")
-    old(study, SUBMIT)
-    until(lambda: calls()[1])
-    reg = Registry("reg")
-    until(lambda: reg.status().failed)
-    shutil.copytree(Path(__file__).with_name("format-1"), "other")
-    before = kinds()
-    for write in (lambda: reg.map(abs, [1]), reg.jobs.reset, reg.jobs.remove, lambda: reg.merge("other")):
-        with pytest.raises(RegistryError, match=r"3 jobs queued or running.*reg.wait\(\).*reg.cancel\(\)"):
-            write()
-    assert kinds() == before
-
-    run_python(study, f"{SUBMIT}; open('go', 'w'); reg.wait()")
-    assert counts(reg.status()) == {"done": 3, "failed": 1}
-    assert calls() == dict.fromkeys(range(4), 1)
-    assert marker()["format"] == 1
-    assert old(study, "print(reg.reduce('count(*)', partial=True).item())").stdout == "3\n"
-    reg.map(abs, [1])
+def assert_finished_once(reg, study):
+    """Job 0 was flushed before the upgrade, and job 1 was being called."""
+    assert counts(reg["fit"].wait()) == {"done": 4}, reg.errors()
+    assert reg["fit"].reduce("x, count(*) AS n", by="x").to_pylist() == [{"x": x, "n": 1} for x in range(4)]
+    assert calls()[0] == 1
+    check = "print([row['fit'].twice() for row in list(reg['fit'].results())[1:]], reg.verify().ok)"
+    assert run_python(study, check).stdout == "[2, 4, 6] True\n"
     assert marker()["format"] == 2
 
 
-def test_such_a_run_can_be_cancelled_and_its_copy_holds_nothing_back(old, study):
+def test_a_run_that_is_live_during_the_upgrade_loses_no_record_and_counts_none_twice(old):
+    script = write_script("""
+        import os, sys, time
+        from registry import Registry
+
+        def triple(x):
+            with open("calls", "a") as calls:
+                calls.write(f"{x}\\n")
+            while x % 100 == 30 and not os.path.exists("go"):
+                time.sleep(0.02)
+            time.sleep(0.01)
+            return 3 * x
+
+        reg = Registry("reg")
+        reg.map(triple, range(400)).submit(chunks=20, workers=2, flush_interval=0)
+    """)
+    try:
+        old(script)
+        reg = Registry("reg")
+        until(lambda: sum(calls()[x] for x in range(30, 400, 100)) == 2)
+        written = {row["x"] for row in reg["triple"].reduce("x", partial=True).to_pylist()}
+        assert written and marker()["format"] == 1
+        reg.map(abs, [1])
+        assert marker()["format"] == 2 and worker_processes()
+    finally:
+        Path("go").touch()
+    reg["triple"].submit(workers=4)  # new workers, beside the old ones for as long as those last
+    assert counts(reg["triple"].wait()) == {"done": 400}
+    until(lambda: not worker_processes())
+
+    assert reg["triple"].reduce("count(*), sum(result)").to_pylist()[0] == {"count_star()": 400, "sum(result)": 239_400}
+    assert list(reg["triple"].results()) == [3 * x for x in range(400)]
+    assert {calls()[x] for x in written} == {1}
+    assert reg.verify().ok
+
+
+def test_a_live_run_is_copied_in_its_format_and_can_be_cancelled(old, study):
     old(study, SUBMIT)
     reg = Registry("reg")
     until(lambda: reg.status().done)
     reg.copy_to("copy")
     assert old("-c", "from registry import Registry; print(len(Registry('copy').jobs))").stdout == "4\n"
-    Registry("copy").sync()
-    Registry("copy").clean(0)
-    shutil.copytree("reg", "moved")
-    Registry("moved").map(abs, [1])
 
     reg.cancel()
-    assert (marker()["format"], marker("moved")["format"]) == (1, 2)
-    assert old(study, "print(reg.status().cancelled)").stdout == "3\n"
-    reg.map(abs, [1])
-    reg.copy_to("copy")
-    assert (marker("copy")["format"], counts(Registry("copy").status())) == (2, {"done": 1, "cancelled": 3, "new": 1})
-
-
-@pytest.mark.parametrize("upgrades", [False, True])
-def test_a_run_whose_workers_died_is_finished_by_new_ones(old, study, upgrades):
-    old(study, SUBMIT)
-    until(lambda: calls()[1])
-    kill(worker_processes())
     until(lambda: not worker_processes())
-    Path("go").touch()
+    reg.copy_to("copy")
+    assert (marker("copy")["format"], counts(Registry("copy").status())) == (2, {"done": 1, "cancelled": 3})
+
+
+@pytest.mark.parametrize("worker", ["running", "dead"])
+def test_new_workers_finish_a_run_of_format_1(old, study, worker):
+    old(study, SUBMIT)
     reg = Registry("reg")
-    if upgrades:
+    until(lambda: calls()[1] and reg.status().done)
+    if worker == "running":
         reg.map(abs, [1])
-    assert reg["fit"].wait().done == 4
-    assert marker()["format"] == 1 + upgrades
-    check = "print([row['fit'].twice() for row in list(reg['fit'].results())[1:]], reg.verify().ok)"
-    assert (run_python if upgrades else old)(study, check).stdout == "[2, 4, 6] True\n"
-
-
-@pytest.mark.parametrize("worker", ["running", "queued"])
-def test_a_run_outlives_the_package_being_replaced_under_its_worker(release_one, study, monkeypatch, worker):
-    site = shutil.copytree(release_one, Path("site").resolve())
-    monkeypatch.setenv("PYTHONPATH", str(site))
-    monkeypatch.setenv("STUDY", "--groups")
-    setup = ["until [ -e go ]; do sleep 0.02; done"] if worker == "queued" else []
-    run_python(study, f"reg.submit(chunks=2, workers=1, resources={{'setup': {setup}}})")
-    until(lambda: worker == "queued" or calls()[1])
-    shutil.rmtree(site)
-    shutil.copytree(ROOT / "registry", site / "registry")
-    shutil.copytree(ROOT / "backends", site / "registry_backends")
-    reg = Registry("reg")
-    with pytest.raises(RegistryError, match="queued or running"):
-        reg.map(abs, [1])
+    else:
+        kill(worker_processes())
+    until(lambda: not worker_processes())  # a running one stops by itself, when it meets the upgrade
     Path("go").touch()
-
-    assert counts(reg.wait()) == {"done": 6}, reg.errors()
-    assert (calls(), kinds().count("launch"), marker()["format"]) == (dict.fromkeys(range(4), 1), 1, 1)
-    assert list(reg["total"].results()) == [5, 2]
-    check = "print([(type(r['fit']) is Fit, r['fn'](r['fit'].x)) for r in list(reg['fit'].results())[1:]])"
-    assert run_python(study, check).stdout == "[(True, 2), (True, 3), (True, 4)]\n"
+    assert_finished_once(reg, study)
 
 
 @pytest.mark.parametrize("name", ["00000002.json", "00000001.checkpoint.2.json"])

@@ -19,7 +19,7 @@ from registry.store.result_files import ResultFile
 from registry.store.steps import SEALED, Step, Steps, ended, split
 from registry.store.submissions import Submission
 from registry.values import arrays
-from registry.values.names import is_fields, parse_column
+from registry.values.names import parse_column
 from registry.worker.messages import Failure, Outcomes
 from registry.worker.supervisor.sharing import Sharing
 
@@ -34,22 +34,11 @@ class Fenced(Exception):
 
 
 class Attempt:
-    """`between` is called now and then while a file is written, because a large one takes long.
+    """`between` is called now and then while a file is written, because a large one takes long."""
 
-    In a run of format 1 it writes only what release one, whose workers may be beside it, can read.
-    """
-
-    def __init__(
-        self,
-        files: Files,
-        submission: Submission,
-        step: Step,
-        between: Callable[[], object],
-        *,
-        is_format_1: bool = False,
-    ) -> None:
+    def __init__(self, files: Files, submission: Submission, step: Step, between: Callable[[], object]) -> None:
         self._files, self._submission, self._steps = files, submission, Steps(files, submission)
-        self._between, self._is_format_1 = between, is_format_1
+        self._between = between
         self.step = step
         self.map_plan = self._steps.plan_of(step.chunk)[0]
         self.left = step.jobs
@@ -83,8 +72,6 @@ class Attempt:
     def add(self, ids: IdSet, arguments: pa.Table, outcomes: Outcomes) -> ResultFile:
         assert not ids - self.left, "the child called a job that was split off"
         columns = arrays.columns_of(arguments) | arrays.columns_of(arrays.from_ipc(outcomes.records))
-        if self._is_format_1:
-            columns = {name: column for name, column in columns.items() if not is_fields(name)}
         counts, starts, each = zip(*outcomes.bursts, strict=True)
         columns["job_started"] = arrays.runs([int(start * 1e6) for start in starts], counts)
         columns["job_nanos"] = arrays.runs([int(seconds * 1e9) for seconds in each], counts)
@@ -141,7 +128,7 @@ class Attempt:
     def save(self) -> None:
         """Flush; or, if there is much, write it straight to Parquet, so that it is written only once."""
         is_large = self._held_bytes > _LARGE_FLUSH and len(self.step.result_files) < _MOST_FILES
-        if not is_large or self._is_format_1 or self._buffer.called:
+        if not is_large or self._buffer.called:
             return self.flush(self.calling)
         result_file = self._write()
         assert result_file

@@ -71,9 +71,7 @@ class ChunkRun:
     def __init__(self, worker: Worker, assignment: Assignment, step: Step) -> None:
         self._worker, self._assignment, self._child, self._stop = worker, assignment, worker.child, worker.stop
         self._heartbeat, self._options = worker.heartbeat, assignment.submission.options
-        self._attempt = Attempt(
-            worker.store.files, assignment.submission, step, worker.heartbeat.beat, is_format_1=assignment.is_format_1
-        )
+        self._attempt = Attempt(worker.store.files, assignment.submission, step, worker.heartbeat.beat)
         self._window = _Window()
         self._to_run = assignment.to_run
         self._call: _Call | None = None

@@ -70,9 +70,10 @@ class Assignment:
     def __init__(self, worker: Worker, submission: Submission) -> None:
         files, self._heartbeat = worker.store.files, worker.heartbeat
         self.submission = submission
-        self.is_format_1 = worker.heartbeat.state.is_format_1(submission.id)
         steps, jobs = Steps(files, submission), sum(len(map_plan.jobs) for map_plan in submission.map_plans)
-        can_share = not self.is_format_1 and bool(jobs > submission.chunks or steps.has_blocks)
+        # Format 1 claimed chunks singly, so a free first chunk says nothing about the rest of its block.
+        is_format_1 = worker.heartbeat.state.is_format_1(submission.id)
+        can_share = not is_format_1 and bool(jobs > submission.chunks or steps.has_blocks)
         self.sharing = Sharing(files, submission, worker.claimant.worker, worker.level("memory")) if can_share else None
         self.claims = Claims(steps, worker.claimant, self.sharing)
         self.failures = 0

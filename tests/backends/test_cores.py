@@ -1,32 +1,8 @@
-"""Starting workers from threads, and counting the cores that they may share."""
-
-import os
-import time
-from concurrent.futures import ThreadPoolExecutor
+"""Counting the cores that workers may share."""
 
 import pytest
-from registry_backends import Local
 
 from registry.base import process
-from registry.base.backend import start_workers
-
-
-class ReadsEnviron(Local):
-    """As a backend written for release one does."""
-
-    def start(self, command, count, *, name, resources):
-        time.sleep(0.01)
-        return [os.environ.get("SECRET")]
-
-
-def test_a_backend_that_reads_os_environ_gets_each_threads_own_variables(name):
-    def start(environment):
-        return start_workers(ReadsEnviron(), ["true"], 1, name=name, resources={}, environment=environment)
-
-    with ThreadPoolExecutor(4) as pool:
-        started = list(pool.map(start, [{"SECRET": "a"}, {}, {"SECRET": "b"}] * 4))
-    assert started == [["a"], ["None"], ["b"]] * 4
-    assert "SECRET" not in os.environ
 
 
 @pytest.mark.parametrize(
