@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from registry.base.internals import is_lazy_module
+
 _waiting: dict[str, list[Callable[[], None]]] = {}
 
 
 def is_loaded(name: str) -> bool:
     module = sys.modules.get(name)
-    return type(module) is not importlib.util._LazyModule and module is not None  # type: ignore[attr-defined]
+    return module is not None and not is_lazy_module(module)
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:

@@ -20,16 +20,7 @@ from registry.base import process, secrets
 from registry.worker.child.output import bound_output
 from registry.worker.child.serving import STACK_SIGNAL, serve
 from registry.worker.messages import Channel, EndCause, Ending, Kill, Setup
-from registry.worker.shared_memory import (
-    BATCH_DIED,
-    BURST_NUMBER,
-    CALL_ROWS,
-    COUNTER,
-    CURSOR,
-    IN_BURST,
-    MAY_COUNT,
-    SharedMemory,
-)
+from registry.worker.shared_memory import BATCH_DIED, BURST_NUMBER, CALL_ROWS, CURSOR, IN_BURST, SharedMemory
 from registry.worker.stop import STOP_SIGNALS
 
 _TICK = 0.01
@@ -42,7 +33,8 @@ class Keeper:
     def __init__(self) -> None:
         self.shared = SharedMemory()
         ours, theirs = socket.socketpair()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             ours.close()
             _keep(Channel(theirs), self.shared)
         theirs.close()
@@ -81,7 +73,6 @@ def _keep(control: Channel, shared: SharedMemory) -> NoReturn:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        shared.slots[MAY_COUNT] = 1
         while message := control.receive():
             if isinstance(message, Setup):  # anything else is a Kill that came too late
                 _run_child(control, shared, message)
@@ -99,13 +90,15 @@ def _run_child(control: Channel, shared: SharedMemory, setup: Setup) -> None:
     if not descriptors:
         return
     keeper = os.getpid()
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if pid == 0:
         try:
             os.setpgid(0, 0)  # what a call sends to its own group stays there
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             control.socket.close()
             for number in STOP_SIGNALS:
-                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+                signal.signal(number, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             if os.getppid() == keeper:
                 os.set_inheritable(descriptors[0], False)
                 serve(Channel(socket.socket(fileno=descriptors[0])), shared, setup)
@@ -113,22 +106,17 @@ def _run_child(control: Channel, shared: SharedMemory, setup: Setup) -> None:
             os._exit(1)
     os.close(descriptors[0])
     try:
-        childs_memory: int | None = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
-    except OSError:  # not Linux, or a site that forbids it
-        childs_memory, shared.slots[MAY_COUNT] = None, 0
-    try:
         control.send(pid)
-        ending = _watch(pid, childs_memory, control, shared, setup)
+        ending = _watch(pid, control, shared, setup)
     finally:
         _end_all(pid)
-        if childs_memory is not None:
-            os.close(childs_memory)
     control.send(ending)
 
 
-def _watch(pid: int, childs_memory: int | None, control: Channel, shared: SharedMemory, setup: Setup) -> Ending:
+def _watch(pid: int, control: Channel, shared: SharedMemory, setup: Setup) -> Ending:
     timeout, slots = setup.options.call_timeout, shared.slots
-    call, stuck, memory = (-1, -1), 0.0, 0
+    call = (-1, -1)  # the burst's number and the cursor, at the last look
+    stuck, memory = 0.0, 0  # seconds that this call has run; bytes
     cause: EndCause | None = None
     last = sampled = time.monotonic()
     oom_kills = _oom_kills()
@@ -140,9 +128,11 @@ def _watch(pid: int, childs_memory: int | None, control: Channel, shared: Shared
             cause = cause or EndCause.ASKED
         now, current = time.monotonic(), (slots[BURST_NUMBER], slots[CURSOR])
         if slots[IN_BURST] and current[0] == call[0]:
-            shared.stop_burst(childs_memory)  # the calls have turned slow: have the finished ones handed over
-        # A long gap means that the whole job was suspended, which is not the call's fault.
-        stuck = stuck + min(now - last, 1) if slots[IN_BURST] and current == call else 0
+            shared.withdraw_permit()  # the calls have turned slow: have the finished ones handed over
+        if slots[IN_BURST] and current == call:
+            stuck += min(now - last, 1)  # a long gap means that the whole job was suspended, through no call's fault
+        else:
+            stuck = 0
         call, last = current, now
         bound_output(shared)
         if setup.memory_limit and sys.platform == "linux":
@@ -166,8 +156,6 @@ def _watch(pid: int, childs_memory: int | None, control: Channel, shared: Shared
         cause = EndCause.ASKED  # it finished in the last instant, so another call would get the blame
     if cause is not EndCause.ASKED and slots[IN_BURST] and slots[CALL_ROWS] > 1:
         slots[BATCH_DIED], cause = 1, EndCause.ASKED  # no job is to blame yet: the next child halves that batch
-    if slots[COUNTER]:  # nor is any known to be: the next child stores its cursor
-        slots[COUNTER], slots[MAY_COUNT], cause = 0, 0, EndCause.ASKED
     return Ending(code, cause or EndCause.CRASH, memory, stuck)
 
 
@@ -175,8 +163,10 @@ def _reap(pid: int) -> int | None:
     """The child's exit code, if it has ended. Orphans that we have adopted are reaped on the way."""
     while True:
         ended, status = os.waitpid(-1, os.WNOHANG)
-        if ended in (0, pid):
-            return os.waitstatus_to_exitcode(status) if ended else None
+        if ended == 0:
+            return None
+        if ended == pid:
+            return os.waitstatus_to_exitcode(status)
 
 
 def _end_all(group: int) -> None:
@@ -195,10 +185,14 @@ def _end_all(group: int) -> None:
 
 
 def _children() -> list[int]:
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+    found: list[int] = []
+    if sys.platform != "linux":
+        return found
+    for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+            after_name = stat.read().rpartition(b")")[2]
+            parent = int(after_name.split()[1])
+            if parent == os.getpid():
                 found.append(int(name))
     return found
 

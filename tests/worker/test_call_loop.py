@@ -62,7 +62,7 @@ def test_failures_and_leftovers_among_dicts_that_are_alike(reg):
     assert list(jobs.reduce("SELECT x FROM results WHERE x2 != 2 * x OR NOT has_stdout", partial=True)["x"]) == [30_000]
 
 
-# These functions are so quick that, after some thousands of calls, no position is stored for them.
+# These functions are so quick that thousands of their calls share a burst.
 
 
 def test_the_quickest_calls_still_know_their_job_and_fail_alone(reg):

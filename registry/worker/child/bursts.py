@@ -16,7 +16,7 @@ from registry.worker.child.recycling import Recycler
 from registry.worker.child.stop_signals import StopSignals
 from registry.worker.job import Job, job_folder, set_job_finder
 from registry.worker.messages import Failure, Pause, Task
-from registry.worker.shared_memory import BURST_START, IN_BURST
+from registry.worker.shared_memory import BURST_START, CURSOR, IN_BURST
 
 _MOST_WARNING_BYTES = 16 << 20  # of all the rows of a batch together
 _MOST_LOG_BYTES = 1 << 20
@@ -80,10 +80,13 @@ class Bursts:
         calls = jobs - rows + 1
         common, own = self._output.collect(max(1, calls))
         given, unprinted = self._warned.collect()
-        if rows > 1 and (fitting := _MOST_WARNING_BYTES // (1 + sum(map(len, given.get(0, ()))))) < rows:
-            self._caller.limit_rows(fitting)  # each row has its own copy of the warnings
-            held.drop_last(made.done)
-            jobs = 0
+        if rows > 1:
+            warning_bytes = sum(map(len, given.get(0, ())))
+            fitting = _MOST_WARNING_BYTES // (1 + warning_bytes)  # each row has its own copy of the warnings
+            if fitting < rows:
+                self._caller.limit_rows(fitting)
+                held.drop_last(made.done)
+                jobs = 0
         if not jobs:
             self._caller.learn(0, seconds)
             return Pause.READY
@@ -99,7 +102,10 @@ class Bursts:
             last_warnings = self._warned.collect()[0].get(0, {})
             seconds = time.perf_counter() - clock
         raised, self._raised = self._raised, 0
-        for call in range(calls - 1) if common else (call for call in given if call < calls - 1):
+        noted: Iterable[int] = [call for call in given if call < calls - 1]  # of the calls before the last
+        if common:
+            noted = range(calls - 1)
+        for call in noted:
             self._note_warnings(first + call, 1, given.get(call, ()))
             self._note_log(first + call, 1, common + self._as_log(unprinted.get(call, "")))
         if failure and failure.kind == "memory" and self._setup.can_climb:
@@ -114,8 +120,9 @@ class Bursts:
                 first + 1, rows - 1, b"[see the log of job %d, the first of this batch]\n" % self._ids[start]
             )
         self._note_warnings(first + jobs - rows, rows, last_warnings)
-        if extra := raised + self._task.crashes.get(self._ids[last], 0):
-            held.note(ATTEMPTS, first + jobs - 1, 1, 1 + extra)
+        earlier_tries = raised + self._task.crashes.get(self._ids[last], 0)
+        if earlier_tries:
+            held.note(ATTEMPTS, first + jobs - 1, 1, 1 + earlier_tries)
         self._time(jobs, calls, started, seconds)
         self._caller.learn(jobs, seconds)
         return Pause.WORN if self._recycler.is_due(jobs, seconds) else Pause.READY
@@ -131,13 +138,16 @@ class Bursts:
         has_spread = self._leftovers.clear()
         self._signals.after_burst()
         done = self._held.count - before
-        if has_spread and not self._caller.is_burst_one_call and done + (ended.error is not None) > 1:
+        called = done if ended.error is None else done + 1
+        if has_spread and not self._caller.is_burst_one_call and called > 1:
             self._held.drop_last(done)
             if was_careful:
                 self._singly_until = time.perf_counter() + 1
             made = _Made()
+        elif ended.rows:
+            made = _Made(done, ended.failure(), ended.rows)
         else:
-            made = _Made(done, ended.failure(), ended.rows) if ended.rows else _Made()
+            made = _Made()
         slots[IN_BURST] = 0
         return made
 
@@ -167,7 +177,8 @@ class Bursts:
         self._pace = seconds / jobs
 
     def _current_job(self) -> Job:
-        position = min(self._shared.slots[BURST_START] + self._shared.cursor, len(self._ids) - 1)
+        slots = self._shared.slots
+        position = min(slots[BURST_START] + slots[CURSOR], len(self._ids) - 1)
         job_id = self._ids[position]
         if self._job is None or self._job.id != job_id:
             resets, setup = self._task.resets, self._setup
@@ -195,7 +206,9 @@ def _end_forked_copy(ended: Ended) -> NoReturn:
     """A call has forked, and returned in the copy too."""
     error = ended.error
     if isinstance(error, SystemExit):
-        os._exit(error.code if isinstance(error.code, int) else error.code is not None)
+        if isinstance(error.code, int):
+            os._exit(error.code)
+        os._exit(0 if error.code is None else 1)
     if error is None or error.__traceback__ is None:
         os._exit(0)
     traceback.print_exception(error)

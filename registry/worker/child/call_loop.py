@@ -1,25 +1,27 @@
 """The only Python that runs for every call. It is generated, so that no tuple or dict is built for the arguments.
 
-Storing to `cursor[0]` tells the supervisor which call this is, unless the burst is counted; see `SharedMemory`. Python
-indexes a list at almost no cost, where `zip` would add a quarter to the time of the quickest calls.
+Storing to `cursor[0]` tells the supervisor which call this is. Python indexes a list at almost no cost, where
+`zip` would add a quarter to the time of the quickest calls.
 """
 
 import keyword
+import os
 from collections.abc import Callable
 from typing import Any
 
 from registry.worker.child.caller import Function
+from registry.worker.shared_memory import CURSOR, SharedMemory
 
 # Returns whether some result was not of the usual kind, and what was raised.
 Loop = Callable[..., tuple[bool, BaseException | None]]
 
 _LOOP = """
-def burst(positions, {columns}held, capture, check, cursor=cursor, permit=permit, fn=fn, type=type):
+def burst(positions, {columns}held, capture, check, cursor=cursor, fn=fn, type=type):
     results, mixed = held.values, False
     {prepare}
     try:
         for position in positions:
-            {store}
+            cursor[0] = position
             result = fn({arguments})
             {check}
             {keep}
@@ -52,34 +54,55 @@ _KEEP_DICT = """
 """
 
 
-def make_loop(function: Function, shared: dict[str, Any], *, is_checked: bool, is_counted: bool, width: int) -> Loop:
-    """`shared` has the cursor and the permit. With a `width`, the usual result is a dict of that many plain values."""
-    fn, const, version = function
-    names: dict[str, Any] = {"fn": fn, **shared}
-    columns = [f"a{slot}" for slot in range(1 if version.call == "group" else len(version.arguments))]
-    variables = [f"{column}[position]" for column in columns]
-    keywords = dict(zip(version.arguments, variables, strict=True)) if version.call == "keyword" else {}
-    for slot, (name, value) in enumerate(const.items()):
-        keywords[name], names[f"c{slot}"] = f"c{slot}", value
-    arguments = [] if version.call == "keyword" else list(variables)
-    for slot, (name, variable) in enumerate(keywords.items()):
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__":
-            arguments.append(f"{name}={variable}")
-        else:  # any other text stays out of the source
-            names[f"n{slot}"] = name
-            arguments.append(f"**{{n{slot}: {variable}}}")
-    prepare, keep = _for_dicts(width) if width else ("kind = held.kind", _KEEP_ANY)
-    source = _LOOP.format(
-        columns="".join(f"{column}, " for column in columns),
-        prepare=prepare,
-        store="" if is_counted else "cursor[0] = position",
-        arguments=", ".join(arguments),
-        check="check()" * is_checked,
-        keep=keep,
-    )
-    exec(compile(source, __file__, "exec"), names)
-    loop: Loop = names["burst"]
-    return loop
+class CallLoops:
+    """The forms of the loop for one function. Each is compiled when it is first needed."""
+
+    def __init__(self, function: Function, shared: SharedMemory) -> None:
+        version = function.version
+        cursor = shared.slots[CURSOR : CURSOR + 1]
+        self._globals: dict[str, Any] = {"fn": function.fn, "cursor": cursor, "permit": shared.permit}
+        count = 1 if version.call == "group" else len(version.arguments)
+        self._columns = [f"a{slot}" for slot in range(count)]
+        self._arguments = self._write_arguments(function)
+        self._compiled: dict[tuple[bool, int], Loop] = {}
+        os.register_at_fork(after_in_child=self._in_forked_copy)
+
+    def get(self, *, is_checked: bool, width: int) -> Loop:
+        """With a `width`, the usual result is a dict of that many plain values."""
+        if (is_checked, width) not in self._compiled:
+            prepare, keep = _for_dicts(width) if width else ("kind = held.kind", _KEEP_ANY)
+            source = _LOOP.format(
+                columns="".join(f"{column}, " for column in self._columns),
+                prepare=prepare,
+                arguments=self._arguments,
+                check="check()" if is_checked else "",
+                keep=keep,
+            )
+            exec(compile(source, __file__, "exec"), self._globals)
+            self._compiled[is_checked, width] = self._globals["burst"]
+        return self._compiled[is_checked, width]
+
+    def _in_forked_copy(self) -> None:
+        """A call that forks may return in the copy too. The shared permit is not for the copy, which makes no more."""
+        self._globals["permit"] = False
+
+    def _write_arguments(self, function: Function) -> str:
+        """The source between the call's brackets. The globals that it names are set on the way."""
+        arguments = [f"{column}[position]" for column in self._columns]
+        keywords = {}
+        if function.version.call == "keyword":
+            keywords = dict(zip(function.version.arguments, arguments, strict=True))
+            arguments = []
+        for slot, (name, value) in enumerate(function.const.items()):
+            self._globals[f"c{slot}"] = value
+            keywords[name] = f"c{slot}"
+        for slot, (name, variable) in enumerate(keywords.items()):
+            if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__":
+                arguments.append(f"{name}={variable}")
+            else:  # any other text stays out of the source
+                self._globals[f"n{slot}"] = name
+                arguments.append(f"**{{n{slot}: {variable}}}")
+        return ", ".join(arguments)
 
 
 def _for_dicts(width: int) -> tuple[str, str]:

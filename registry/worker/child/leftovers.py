@@ -1,25 +1,23 @@
 """Undoing what a call leaves behind: its folder, its standard streams, its timers and its warning filters.
 
 Looking for all of these takes system calls, which a quick call can't afford. So there are three ways to find them:
-1. Python's functions that make such changes are wrapped, and tell us.
+1. Python's functions that make such changes are patched, and tell us.
 2. After each call that is not very quick, `check` compares a few objects.
 3. After each burst, `clear` looks at everything. If it finds what the others missed, the calls after the guilty one
    may have suffered, so the burst is run again with more care.
 """
 
 import faulthandler
-import functools
 import os
-import posix
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from registry.freezing import origins
+from registry.worker.child import patches
 from registry.worker.shared_memory import IN_BURST, SharedMemory
 
 _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
@@ -27,7 +25,7 @@ _TIMERS = (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)
 
 class Leftovers:
     def __init__(self, shared: SharedMemory) -> None:
-        """Before the user's code is loaded, which may keep the functions that are wrapped here."""
+        """Before the user's code is loaded, which may keep the functions that are patched here."""
         self._shared, self._pid = shared, os.getpid()
         self.is_checked_each = False  # whether the running burst calls `check` after each call
         self.are_likely = False  # whether some call has left something
@@ -35,14 +33,11 @@ class Leftovers:
         self._was_told = False
         self._threads: list[threading.Timer] = []
         self._dup2, self._setitimer, self._chdir = os.dup2, signal.setitimer, os.chdir
-        for name in ("chdir", "fchdir"):
-            _wrap((os, posix), name, self._tell)
-        _wrap((os, posix), "close", self._tell_of_closing)
-        _wrap((os, posix), "dup2", self._tell)
-        for name in ("alarm", "setitimer"):
-            _wrap((signal, sys.modules["_signal"]), name, self._tell_of_timer)
-        _wrap((faulthandler,), "dump_traceback_later", self._tell_of_timer)
-        _wrap((threading.Timer,), "start", self._tell_of_thread)
+        patches.before_change_of_folder(self._tell)
+        patches.before_close(self._tell_of_closing)
+        patches.before_dup2(self._tell)
+        patches.before_timer(self._tell_of_timer)
+        patches.before_timer_thread(self._tell_of_thread)
 
     def remember(self, folder: str) -> None:
         """Once the code is loaded: this is how each call is to find things."""
@@ -91,7 +86,7 @@ class Leftovers:
     def _tell_of_thread(self, timer: threading.Timer) -> None:
         # A library's timer, or one that a module starts as it is imported, is meant to outlast the call.
         if self._shared.slots[IN_BURST] and threading.current_thread() is threading.main_thread():
-            frame = sys._getframe(2)
+            frame = sys._getframe(2)  # what called the patched `start`
             if origins.is_user_namespace(frame.f_globals) and frame.f_code.co_name != "<module>":
                 self._threads.append(timer)
                 self._tell()
@@ -147,18 +142,6 @@ class Leftovers:
 def _is_narrow(rule: tuple[Any, ...]) -> bool:
     _, message, category, module, _ = rule
     return bool(message or module) or category.__module__ != "builtins"
-
-
-def _wrap(owners: tuple[Any, ...], name: str, before: Callable[..., object]) -> None:
-    real = getattr(owners[0], name)
-
-    @functools.wraps(real)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before(*args)
-        return real(*args, **kwargs)
-
-    for owner in owners:
-        setattr(owner, name, wrapper)
 
 
 def _current_folder() -> str:

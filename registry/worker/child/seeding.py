@@ -4,19 +4,19 @@
 Each NumPy generator that a call makes without a seed has a hash of its own.
 """
 
-import _random
-import importlib.util
 import itertools
 import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import blake2b
 from typing import Any
 
 import pyarrow as pa
 
+from registry.base import internals
 from registry.freezing import import_hooks
 from registry.store.arguments import REPEAT
 from registry.store.maps import Version
@@ -45,24 +45,17 @@ def _seed_torch(module: Any, streams: bytes) -> None:
 
 
 def _seed_numba(module: Any, streams: bytes) -> None:
-    # Its public way to seed is a compiled function, which would take each child a second to compile.
     own = blake2b(streams, digest_size=32).digest()
-    for state, key in zip(_numba_states(module), (own[:16], own[16:]), strict=True):
-        module.rnd_seed(state, key)
+    internals.seed_numba(own[:16], own[16:])
 
 
-def _numba_states(module: Any) -> tuple[int, int]:
-    return module.rnd_get_py_state_ptr(), module.rnd_get_np_state_ptr()
-
-
-_NUMBA = "numba._helperlib"
 _ENTROPY = "numpy.random.bit_generator"  # whose `randbits` seeds every generator that is given no seed
 _system_bits = random.SystemRandom().getrandbits
 _CALLERS = ("registry.worker.child.single_calls", "registry.worker.replay")
 _LIBRARIES: dict[str, Callable[[Any, bytes], None]] = {
     "numpy.random": _seed_numpy,
     "torch": _seed_torch,
-    _NUMBA: _seed_numba,
+    internals.NUMBA_HELPERS: _seed_numba,
 }
 
 
@@ -71,14 +64,18 @@ class Streams:
 
     def __init__(self) -> None:
         self._streams = b""
-        self._finding = False
         self._generators = itertools.count()
         self._process = os.getpid()
 
     def install(self) -> None:
         """From now on, libraries that are imported and generators that are made take their seeds from here."""
-        sys.meta_path.insert(0, self)
+        for name in _LIBRARIES:
+            import_hooks.when_imported(name, partial(self._seed_library, name))
         import_hooks.when_imported(_ENTROPY, lambda: setattr(sys.modules[_ENTROPY], "randbits", self._entropy))
+
+    def _seed_library(self, name: str) -> None:
+        if self._streams:
+            _LIBRARIES[name](sys.modules[name], self._streams)
 
     def _entropy(self, bits: int) -> int:
         # Forked copies would all count alike, and an import happens in whichever job comes first.
@@ -93,7 +90,7 @@ class Streams:
     def seed_each(self, seeds: Iterable[bytes]) -> Iterator[int]:
         """Counts from 0, and seeds with the next seed at each step."""
         generator: Any = random.seed.__self__  # type: ignore[attr-defined]
-        seed_random, number = _random.Random.seed, int.from_bytes  # `random.seed`, less its checks
+        seed_random, number = internals.seed_generator, int.from_bytes
         modules, module_count, loaded = sys.modules, 0, []
         for count, seed in enumerate(seeds):
             self._streams = streams = blake2b(seed).digest()
@@ -107,30 +104,12 @@ class Streams:
                 seed_it(module, streams)
             yield count
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _LIBRARIES or self._finding or not self._streams:
-            return None
-        self._finding = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_seed(module: Any) -> None:
-                execute(module)
-                _LIBRARIES[name](module, self._streams)
-
-            spec.loader.exec_module = execute_and_seed
-        return spec
-
 
 def _is_importing() -> bool:
     """Whether the call is in an import. One that began before the call, as of a test or a script, doesn't count."""
     frame: Any = sys._getframe()
     while frame and frame.f_globals.get("__name__") not in _CALLERS:
-        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+        if internals.is_import_machinery(frame):
             return True
         frame = frame.f_back
     return False
@@ -140,9 +119,10 @@ def _is_importing() -> bool:
 def seeded(seed: bytes) -> Iterator[None]:
     """Seed the global generators for one call in the user's own process, then put theirs back."""
     numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    states = random.getstate(), numpy and numpy.get_state(), torch and torch.get_rng_state()
-    numba: Any = sys.modules.get(_NUMBA)
-    compiled = {state: numba.rnd_get_state(state) for state in _numba_states(numba)} if numba else {}
+    random_state = random.getstate()
+    numpy_state = numpy.get_state() if numpy else None
+    torch_state = torch.get_rng_state() if torch else None
+    numba_states = internals.numba_states()
     streams = Streams()
     streams.seed(seed)
     try:
@@ -150,13 +130,11 @@ def seeded(seed: bytes) -> Iterator[None]:
             streams.install()
             yield
     finally:
-        sys.meta_path.remove(streams)
         if _ENTROPY in sys.modules:
             vars(sys.modules[_ENTROPY])["randbits"] = _system_bits
-        random.setstate(states[0])
+        random.setstate(random_state)
         if numpy:
-            numpy.set_state(states[1])
+            numpy.set_state(numpy_state)
         if torch:
-            torch.set_rng_state(states[2])
-        for state, value in compiled.items():
-            numba.rnd_set_state(state, value)
+            torch.set_rng_state(torch_state)
+        internals.restore_numba_states(numba_states)

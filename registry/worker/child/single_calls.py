@@ -1,8 +1,7 @@
 """One call for each job, in bursts of about two milliseconds."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,10 +16,10 @@ from registry.values.cells import PLAIN_TAGS
 from registry.values.decode import decode
 from registry.values.names import ARGUMENT, by_name
 from registry.worker.child import seeding
-from registry.worker.child.call_loop import make_loop
+from registry.worker.child.call_loop import CallLoops
 from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, Caller, Ended, Function, Surroundings
 from registry.worker.messages import Task
-from registry.worker.shared_memory import BURST, CURSOR, MAY_COUNT
+from registry.worker.shared_memory import BURST
 
 _BURST_SECONDS = 0.002
 _TIMED_ALONE = 0.0008  # a call that takes this long is timed alone
@@ -35,18 +34,13 @@ class SingleCalls(Caller):
         self._streams = seeding.Streams()
         if function.version.seed is not None:
             self._streams.install()
-        cursor = self._shared.slots[CURSOR : CURSOR + 1]
-        # If a call returns in a forked copy, the loop trips on the cursor, or has no further position.
-        os.register_at_fork(after_in_child=cursor.release)
-        os.register_at_fork(after_in_child=_POSITIONS.clear)
-        self._loop = cache(partial(make_loop, function, {"cursor": cursor, "permit": self._shared.permit}))
+        self._loops = CallLoops(function, self._shared)
         self._size, self._pace = 1, 1.0  # of the next burst; seconds for a call
 
     def load(self, task: Task, table: pa.Table) -> None:
         version = self._function.version
         self._seeds = None if version.seed is None else seeding.job_seeds(version, table)
         self._arguments.load(table)
-        self._needs_cursor = task.announce or self._setup.options.call_timeout or self._seeds is not None
 
     def seed_of(self, position: int) -> bytes | None:
         return self._seeds[position] if self._seeds else None
@@ -56,8 +50,10 @@ class SingleCalls(Caller):
 
     def learn(self, jobs: int, seconds: float) -> None:
         self._pace = max(seconds / jobs, 1e-9) if jobs else 1.0
-        alone = self._pace > _TIMED_ALONE or self._function.version.call == "group"
-        self._size = 1 if alone else max(1, min(BURST, 4 * jobs, int(_BURST_SECONDS / self._pace)))
+        if self._pace > _TIMED_ALONE or self._function.version.call == "group":
+            self._size = 1
+        else:
+            self._size = max(1, min(BURST, 4 * jobs, int(_BURST_SECONDS / self._pace)))
 
     def call(self, start: int, size: int) -> Ended:
         held, leftovers = self._held, self._leftovers
@@ -71,15 +67,10 @@ class SingleCalls(Caller):
         if self._seeds is not None:
             positions = self._streams.seed_each(self._seeds[start : start + size])
         leftovers.is_checked_each = size > 1 and (self._pace > _CHECKED_EACH or leftovers.are_likely)
-        # Only calls of under half a microsecond fill a burst.
-        if is_counted := bool(size == BURST and not self._needs_cursor and self._shared.slots[MAY_COUNT]):
-            self._shared.begin_counting(held.values)
         width = len(held.form.keys) if held.form else 0
-        loop = self._loop(is_checked=leftovers.is_checked_each, is_counted=is_counted, width=width)
+        loop = self._loops.get(is_checked=leftovers.is_checked_each, width=width)
         capture = held.writer.capture
         mixed, raised = loop(positions, *columns, held, capture, leftovers.check)
-        if is_counted and _POSITIONS:  # which a forked copy lacks
-            self._shared.end_counting(has_raised=raised is not None)
         if mixed:
             held.adapt()
         if raised is None:
@@ -123,15 +114,11 @@ class _Arguments:
     def slice(self, start: int, count: int) -> list[Sequence[Any]]:
         if self._groups:
             return [[self._groups.load(self._columns[start])]]
-        return [
-            _as_list(
-                decode({tag: array.slice(start, count) for tag, array in column.items()}, count, self._get)
-                if type(column) is dict
-                else column[start : start + count]
-            )
-            for column in self._columns
-        ]
+        return [self._values(column, start, count) for column in self._columns]
 
-
-def _as_list(values: Sequence[Any]) -> Sequence[Any]:
-    return values.tolist() if isinstance(values, memoryview) else values
+    def _values(self, column: Any, start: int, count: int) -> Sequence[Any]:
+        if type(column) is dict:  # still as cells
+            values = decode({tag: array.slice(start, count) for tag, array in column.items()}, count, self._get)
+        else:
+            values = column[start : start + count]
+        return values.tolist() if isinstance(values, memoryview) else values

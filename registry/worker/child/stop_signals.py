@@ -2,11 +2,9 @@
 
 import os
 import signal
-import sys
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
+from registry.worker.child import patches
 from registry.worker.child.leftovers import Leftovers
 from registry.worker.shared_memory import IN_BURST, SharedMemory
 from registry.worker.stop import STOP_SIGNALS
@@ -15,28 +13,12 @@ _ALWAYS_STOP = (signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)  # programs have 
 _SIGNAL_SPREAD = 0.1  # seconds in which a scheduler signals all of a job's processes
 
 
-class _Handler(NamedTuple):
-    own: Callable[..., Any]  # the call's
-    note: Callable[[int], None]
-
-    def __call__(self, number: int, frame: Any) -> Any:
-        self.note(number)
-        return self.own(number, frame)
-
-
 class StopSignals:
     def __init__(self, shared: SharedMemory, leftovers: Leftovers) -> None:
         """Before the user's code is loaded, which may set handlers."""
         self._shared, self._leftovers, self._pid = shared, leftovers, os.getpid()
         self._received: set[int] = set()
-        native: Any = sys.modules["_signal"]  # beneath `signal`, so that it doesn't matter how that was imported
-        set_handler, get_handler = native.signal, native.getsignal
-
-        def set_noting_handler(number: int, handler: Any) -> Any:
-            is_noted = callable(handler) and number in STOP_SIGNALS
-            return _own(set_handler(number, _Handler(handler, self._note) if is_noted else handler))
-
-        native.signal, native.getsignal = set_noting_handler, lambda number: _own(get_handler(number))
+        patches.before_signal_handlers(STOP_SIGNALS, self._note)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def after_burst(self) -> None:
@@ -55,10 +37,6 @@ class StopSignals:
             self._shared.withdraw_permit()
         elif number in _ALWAYS_STOP:
             _die_of(number)
-
-
-def _own(handler: Any) -> Any:
-    return handler.own if isinstance(handler, _Handler) else handler
 
 
 def _die_of(number: int) -> None:
