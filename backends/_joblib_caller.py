@@ -14,7 +14,7 @@ from registry.base.errors import RegistryError
 
 from . import _roster
 from ._environment import portable
-from ._joblib_task import RUNNING, Task, state_of
+from ._joblib_task import RUNNING, WorkerTask, state_of
 from ._request import Variables
 
 ON_THIS_MACHINE = ("loky", "multiprocessing", "threading")
@@ -91,11 +91,11 @@ def _mailbox(name: str) -> FileMailbox:
     return FileMailbox(os.path.join(_roster.folder(), name))
 
 
-def _callers(name: str) -> Iterator[_roster.Entry]:
+def _callers(name: str) -> Iterator[_roster.RosterEntry]:
     return (entry for entry in _roster.entries(name) if "count" in entry.notes)
 
 
-def _ids(caller: _roster.Entry) -> list[str]:
+def _ids(caller: _roster.RosterEntry) -> list[str]:
     return [f"{caller.notes['launch']}-{index}" for index in range(caller.notes["count"])]
 
 
@@ -119,15 +119,17 @@ def _call_joblib(request: dict[str, Any], mailbox: FileMailbox) -> None:
         getattr(import_module(module), function)()
     environment = {**portable(), **request["allotment"]}
     tasks = [
-        Task(f"{request['launch']}-{index}", mailbox, request["command"], {**environment, "BATCHREG_INDEX": str(index)})
+        WorkerTask(
+            f"{request['launch']}-{index}", mailbox, request["command"], {**environment, "BATCHREG_INDEX": str(index)}
+        )
         for index in range(request["count"])
     ]
     with joblib.parallel_config(backend=request["kind"]):
         slots = len(tasks) if request["kind"] in ON_THIS_MACHINE else joblib.effective_n_jobs(-1)
         if request["kind"] == "ray" and slots < 2:  # Ray refuses joblib more processes than it has CPUs
             ray = import_module("ray")
-            ray.get([ray.remote(Task.run).remote(task) for task in tasks])
+            ray.get([ray.remote(WorkerTask.run).remote(task) for task in tasks])
             return
         # With one slot, joblib would run the task right here, not on the cluster.
         parallel = joblib.Parallel(n_jobs=max(2, min(len(tasks), slots)), batch_size=1, pre_dispatch="all")
-        parallel(joblib.delayed(Task.run)(task) for task in tasks)
+        parallel(joblib.delayed(WorkerTask.run)(task) for task in tasks)

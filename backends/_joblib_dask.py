@@ -11,7 +11,7 @@ from registry.base.backend import WorkerState
 from registry.base.errors import RegistryError, UncertainStart
 
 from ._environment import portable
-from ._joblib_task import Task, state_of
+from ._joblib_task import WorkerTask, state_of
 from ._request import Variables
 
 _DROPPED = "Dask dropped the task. Its workers may have died, or may lack batch-registry: see their logs"
@@ -49,14 +49,14 @@ class DaskCluster:
         mailbox, launch, environment = DaskMailbox(name), os.urandom(4).hex(), {**portable(), **added}
         ids = [f"{launch}-{index}" for index in range(len(allotments))]
         tasks = [
-            Task(id_, mailbox, list(command), {**environment, **allotment, "BATCHREG_INDEX": str(index)})
+            WorkerTask(id_, mailbox, list(command), {**environment, **allotment, "BATCHREG_INDEX": str(index)})
             for index, (id_, allotment) in enumerate(zip(ids, allotments, strict=True))
         ]
         with self._connect() as client:
             from distributed import fire_and_forget
 
             self._call(client, client.set_metadata, mailbox.key("launches", launch), ids)
-            futures = client.map(Task.run, tasks, key=[f"{name}-{id_}" for id_ in ids], pure=False)
+            futures = client.map(WorkerTask.run, tasks, key=[f"{name}-{id_}" for id_ in ids], pure=False)
             fire_and_forget(futures)
             # Both calls only queue a message. Once the scheduler has the tasks, closing the client is safe.
             deadline = time.monotonic() + self.timeout

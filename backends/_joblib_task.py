@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from registry.base.backend import WorkerState
-from registry.base.process import host
+from registry.base.process import describe_exit, host
 
 from ._environment import host_specific
-from ._roster import describe_exit, terminate_group
+from ._roster import terminate_group
 
 RUNNING = "running"
 
@@ -24,7 +24,7 @@ class Mailbox(Protocol):
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerTask:
     id: str
     mailbox: Mailbox
     command: Sequence[str] = field(repr=False)
@@ -45,10 +45,10 @@ class Task:
         self.mailbox.report(self.id, RUNNING)
         while not self.mailbox.is_cancelled(self.id):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return describe_exit(process.wait(timeout=1))
+                return describe_exit(process.wait(timeout=1), before_signal="killed by ")
         if process.poll() is None:
             terminate_group(process.pid)
-        return describe_exit(process.wait())
+        return describe_exit(process.wait(), before_signal="killed by ")
 
 
 def state_of(news: str, *, cancelled: bool, dropped: str) -> WorkerState:

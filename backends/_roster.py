@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from registry.base.errors import RegistryError
-from registry.base.process import birth, machine
+from registry.base.process import birth, describe_exit, machine
 
 from ._request import check_name
 
@@ -28,7 +28,7 @@ _children: dict[str, _Detached] = {}  # started by this process, and not yet rea
 _exit_codes: dict[str, int] = {}
 
 
-class Entry(NamedTuple):
+class RosterEntry(NamedTuple):
     pid: int
     birth: str
     notes: dict[str, Any]
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         """How it ended, which only its parent can know."""
         _reap()
         code = _exit_codes.get(self.id)
-        return f"process {self.pid} has ended" if code is None else describe_exit(code)
+        return f"process {self.pid} has ended" if code is None else describe_exit(code, before_signal="killed by ")
 
     def terminate(self) -> None:
         if self.is_alive():
@@ -58,22 +58,13 @@ def terminate_group(pid: int) -> None:
         os.killpg(pid, signal.SIGCONT)
 
 
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exit code {code}"
-    try:
-        return f"killed by {signal.Signals(-code).name}"
-    except ValueError:
-        return f"killed by signal {-code}"
-
-
-def launch(name: str, command: Sequence[str], environment: Mapping[str, str], **notes: Any) -> Entry:
+def launch(name: str, command: Sequence[str], environment: Mapping[str, str], **notes: Any) -> RosterEntry:
     """Start a process in a session of its own, holding none of our pipes, and enter it under `name`."""
     null = subprocess.DEVNULL
     # Opened first, so that no process starts that could not be found again.
     with open(_path(name), "ab", buffering=0) as roster:
         child = _Detached(command, stdin=null, stdout=null, stderr=null, env=environment, start_new_session=True)
-        entry = Entry(child.pid, birth(child.pid) or "0", notes)
+        entry = RosterEntry(child.pid, birth(child.pid) or "0", notes)
         _children[entry.id] = child
         try:
             roster.write(f"\n{json.dumps([machine(), *entry])}".encode())
@@ -83,7 +74,7 @@ def launch(name: str, command: Sequence[str], environment: Mapping[str, str], **
     return entry
 
 
-def entries(name: str) -> list[Entry]:
+def entries(name: str) -> list[RosterEntry]:
     _reap()
     return list(_read(_path(name)))
 
@@ -131,7 +122,7 @@ def _path(name: str) -> str:
     return os.path.join(folder(), name + _SUFFIX)
 
 
-def _read(path: str) -> Iterator[Entry]:
+def _read(path: str) -> Iterator[RosterEntry]:
     try:
         with open(path, "rb") as roster:
             lines = roster.read().splitlines()
@@ -143,11 +134,12 @@ def _read(path: str) -> Iterator[Entry]:
         except ValueError:  # empty, or cut short by a full disk
             continue
         if where == machine():
-            yield Entry(*fields)
+            yield RosterEntry(*fields)
 
 
 def _reap() -> None:
     for id_, child in list(_children.items()):
-        if (code := child.poll()) is not None:
+        code = child.poll()
+        if code is not None:
             _exit_codes[id_] = code
             _children.pop(id_, None)

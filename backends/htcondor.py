@@ -129,7 +129,10 @@ def _state(job: dict[str, Any]) -> WorkerState:
     if status in (_HELD, _REMOVED):
         hold = job.get("HoldReason") or job.get("LastHoldReason") or ""
         code = job.get("HoldReasonCode") or job.get("LastHoldReasonCode") or 0
-        if limit := _LIMITS.get(code) or ("memory" if "memory" in hold.lower() else ""):
+        limit = _LIMITS.get(code)
+        if not limit and "memory" in hold.lower():
+            limit = "memory"
+        if limit:
             return WorkerState("gone", f"{limit}: {hold}")
         return WorkerState("held", hold) if status == _HELD else WorkerState("gone", removal)
     if status == _COMPLETED:

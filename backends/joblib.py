@@ -22,7 +22,12 @@ class Joblib(Backend):
         for key, value in (("backend", backend), ("address", address), ("register", register)):
             if not isinstance(value, str | None):
                 raise TypeError(f"{key} must be text, not {value!r}")
-        self._kind = backend or ("loky" if not address else "ray" if address.startswith("ray:") else "dask")
+        if backend:
+            self._kind = backend
+        elif address:
+            self._kind = "ray" if address.startswith("ray:") else "dask"
+        else:
+            self._kind = "loky"
         known = (*ON_THIS_MACHINE, "dask", "ray")
         if self._kind not in known and not register:
             raise ValueError(

@@ -77,7 +77,8 @@ def allot(count: int, name: str, resources: Resources) -> list[dict[str, str]]:
     """The variables that give each new worker its part of the machine, beside the live ones of that name."""
     live = [entry.notes for entry in _roster.entries(name) if entry.is_alive()]
     cores = {"BATCHREG_CORES": str(resources.get("cpus") or max(1, usable_cores() // (count + len(live))))}
-    if not (gpus := resources.get("gpus")):
+    gpus = resources.get("gpus")
+    if not gpus:
         return [cores] * count
     found = devices()
     if count * gpus > len(found):
@@ -92,7 +93,8 @@ def allot(count: int, name: str, resources: Resources) -> list[dict[str, str]]:
 
 
 def devices() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1", "NoDevFiles")]
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False).stdout

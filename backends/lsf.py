@@ -90,7 +90,7 @@ class LSF(ScriptScheduler):
 
     def _list(self, name: str) -> dict[str, WorkerState]:
         reply = self._run("bjobs", "-a", "-noheader", "-u", user(), "-J", name, "-o", _FORMAT)
-        rows = [fields for line in reply.out.splitlines() if len(fields := line.split("|", 6)) == 7]
+        rows = [line.split("|", 6) for line in reply.out.splitlines() if line.count("|") >= 6]
         # The exit code says little: 255 is both "no jobs" and "down", and silence with 0 has hidden live jobs.
         if not (reply.only_says(_NO_JOBS) and (rows or reply.says(_NO_JOBS))):
             raise self._no_answer(reply)

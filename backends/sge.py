@@ -161,7 +161,8 @@ class SGE(ScriptScheduler):
         return WorkerState("held", f"Eqw: {found[1].strip()}") if found else None
 
     def _obstacle_to(self, job: str) -> WorkerState | None:
-        if _UNSUITABLE not in (answer := self._about("qalter", "-w", "v", job)):
+        answer = self._about("qalter", "-w", "v", job)
+        if _UNSUITABLE not in answer:
             return None
         # That was judged for an empty cluster, but one with no measured values, such as mem_free, at all.
         requests = re.search(r"^hard resource_list:(.*)", self._about("qstat", "-j", job), re.MULTILINE)

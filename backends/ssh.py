@@ -129,13 +129,13 @@ class SSH(Backend):
 def _place(count: int, hosts: Mapping[str, Any], resources: Resources) -> dict[str, list[int]]:
     """Give each worker to the host that it leaves least full."""
     room = {host: answer["room"] for host, answer in hosts.items() if answer["room"]}
-    if resources.get("gpus") and count > (
-        most := sum(answer["gpus"] // resources["gpus"] for answer in hosts.values())
-    ):
-        raise ValueError(
-            f"The hosts that answered ({', '.join(hosts)}) have GPUs for {most} workers with gpus={resources['gpus']}, "
-            f"not for {count}. Ask for fewer workers or GPUs."
-        )
+    if gpus := resources.get("gpus"):
+        most = sum(answer["gpus"] // gpus for answer in hosts.values())
+        if count > most:
+            raise ValueError(
+                f"The hosts that answered ({', '.join(hosts)}) have GPUs for {most} workers with gpus={gpus}, "
+                f"not for {count}. Ask for fewer workers or GPUs."
+            )
     load = {host: sum(worker["state"][0] != "gone" for worker in hosts[host]["workers"].values()) for host in room}
     places: dict[str, list[int]] = {}
     for index in range(count):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from registry.adapters.call_values import Keyed, StoredOnce, is_plain
 from registry.adapters.callers import Caller, with_cells
+from registry.base.caches import BoundedCache
 from registry.freezing import origins, script_settings
 from registry.freezing.freeze import FrozenCode, freeze
 from registry.freezing.live_code import Changes, Moment
@@ -39,7 +40,7 @@ class SplitCall(NamedTuple):
     function: Any  # without its partials, and unbound
     key: Hashable  # equal for calls that can share a map
     row: list[Any]
-    held: "_Held | None"  # None if the function is the row's first value
+    captures: "_Captures | None"  # None if the function is the row's first value
     positional: int
     keywords: tuple[str, ...]
     around: Around
@@ -51,15 +52,15 @@ class SplitCall(NamedTuple):
         return self._replace(key=(self.key, "packed"), is_packed=True)
 
 
-class _Held(NamedTuple):
-    """What a function holds that goes into the row."""
+class _Captures(NamedTuple):
+    """What a function has captured, in its closure and its defaults, that goes into the row."""
 
     cells: tuple[str, ...] = ()
     defaults: int = 0
     keyword_defaults: tuple[str, ...] = ()
 
 
-_NOTHING = _Held()
+_NOTHING = _Captures()
 
 
 def split_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], around: Around = nullcontext) -> SplitCall:
@@ -77,17 +78,17 @@ def split_call(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], around: 
         return SplitCall(fn.value, wrapped, row, None, len(args), tuple(kwargs), around)
     if not callable(fn):
         raise TypeError(f"{type(fn).__name__!r} object is not callable")
-    code, held, values = _split_function(fn)
-    key = code, held, len(args), tuple(kwargs), around
+    code, captures, values = _split_function(fn)
+    key = code, captures, len(args), tuple(kwargs), around
     row, keywords_at = [*values, *args, *kwargs.values()], len(values) + len(args)
     bound = (
         *range(keywords_at - given),
         *(at for at, name in enumerate(kwargs, keywords_at) if name not in given_names),
     )
-    return SplitCall(fn, key, row, held, len(args), tuple(kwargs), around, bound=bound)
+    return SplitCall(fn, key, row, captures, len(args), tuple(kwargs), around, bound=bound)
 
 
-def _split_function(fn: Any) -> tuple[Hashable, _Held | None, list[Any]]:
+def _split_function(fn: Any) -> tuple[Hashable, _Captures | None, list[Any]]:
     if _is_code(fn):
         return id(fn), _NOTHING, []
     if type(fn) is not FunctionType:
@@ -99,13 +100,13 @@ def _split_function(fn: Any) -> tuple[Hashable, _Held | None, list[Any]]:
     if vars(fn) or not origins.is_user_namespace(fn.__globals__) or _must_stay_inside(fn, values):
         return id(fn.__code__), None, [fn]
     code = id(fn.__code__), id(fn.__globals__), *(id(value) for name, value in closure.items() if name not in data)
-    held = _Held(tuple(data), len(defaults), tuple(keyword_defaults))
-    return code, held, values
+    captures = _Captures(tuple(data), len(defaults), tuple(keyword_defaults))
+    return code, captures, values
 
 
-def _must_stay_inside(fn: FunctionType, held: list[Any]) -> bool:
+def _must_stay_inside(fn: FunctionType, captured: list[Any]) -> bool:
     """Functions made in one place may share variables. A sentinel, or a global's own value, must stay that object."""
-    objects = {id(value): type(value) for value in held if not is_plain(value) and not _is_code(value)}
+    objects = {id(value): type(value) for value in captured if not is_plain(value) and not _is_code(value)}
     if not objects:
         return False
     if {FunctionType, object} & set(objects.values()):
@@ -156,7 +157,7 @@ class _Freezing:
         self._period: object = None  # the last in which those were found the same
         columns = _columns(call)
         # Two lambdas that are values in their rows differ by those, but each gets a map of its own too.
-        inner = functions_in(call.function)[:1] if call.held is None else []
+        inner = functions_in(call.function)[:1] if call.captures is None else []
         codes = [code_digest(function.__code__).hex() for function in inner]
 
         def digest_of(parts: dict[str, str]) -> str:
@@ -196,7 +197,7 @@ class Codes:
 
     def __init__(self, objects: StoredOnce, store: Store) -> None:
         self._objects, self._store = objects, store
-        self._known: dict[Hashable, _Freezing] = {}
+        self._known = BoundedCache[Hashable, _Freezing](_MOST_CODES)
 
     def code_for(self, call: SplitCall, moment: Moment, period: object, values: Iterable[Any]) -> MapCode:
         """Globals are read at each `moment`. Settings and source files are read once in a `period`."""
@@ -206,8 +207,6 @@ class Codes:
         if fresh := [text for value in values for text in _texts_in(value) if is_formula_or_query(text)]:
             formulas = _with_formulas(formulas, fresh, getattr(call.function, "__globals__", {}))
         if not known or known.formulas != formulas or known.is_stale(moment, period):
-            if len(self._known) >= _MOST_CODES:
-                self._known.clear()
             known = self._known[key] = _Freezing(call, moment, formulas, self._objects, self._store)
         return known.code
 
@@ -228,24 +227,24 @@ def _with_formulas(formulas: frozenset[str], texts: list[str], namespace: dict[s
 
 def _target(call: SplitCall) -> Any:
     function, is_direct = call.function, call.positional and not call.keywords and not call.is_packed
-    if call.held == _NOTHING and is_direct and call.around is nullcontext:
+    if call.captures == _NOTHING and is_direct and call.around is nullcontext:
         return function
-    if call.held is None:
+    if call.captures is None:
         function = None
-    elif call.held != _NOTHING:
-        function = with_cells(function, {name: CellType() for name in call.held.cells})
-    return Caller(function, *(call.held or _NOTHING), call.positional, call.keywords, call.around, call.is_packed)
+    elif call.captures != _NOTHING:
+        function = with_cells(function, {name: CellType() for name in call.captures.cells})
+    return Caller(function, *(call.captures or _NOTHING), call.positional, call.keywords, call.around, call.is_packed)
 
 
 def _columns(call: SplitCall) -> tuple[str, ...]:
     if call.is_packed:
         return ("arguments",)
-    names = ["function"] if call.held is None else list(call.held.cells)
-    if call.held:
-        if call.held.defaults:
+    names = ["function"] if call.captures is None else list(call.captures.cells)
+    if call.captures:
+        if call.captures.defaults:
             code = call.function.__code__
-            names += code.co_varnames[code.co_argcount - call.held.defaults : code.co_argcount]
-        names += call.held.keyword_defaults
+            names += code.co_varnames[code.co_argcount - call.captures.defaults : code.co_argcount]
+        names += call.captures.keyword_defaults
     is_async = inspect.iscoroutinefunction(call.function)
     signature = Signature("", ()) if is_async else Signature.of(call.function, [])
     given = [*signature.positional_names(call.positional), *call.keywords]

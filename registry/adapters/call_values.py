@@ -4,7 +4,6 @@ import enum
 import hashlib
 import pickle
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from registry.base import secrets
+from registry.base.caches import BoundedCache
 from registry.freezing import byvalue, pickled_secrets, pickles, shared_values
 from registry.freezing.fingerprint import SCALARS, Walk
 from registry.freezing.live_code import Changes, LiveCode, Moment
@@ -69,12 +69,12 @@ class CallValues:
     def __init__(self, objects: StoredOnce) -> None:
         self._objects = objects
         self._writer = CellWriter(objects.put, arguments=True)
-        self._known: OrderedDict[Hashable, Captured] = OrderedDict()  # by what a value pickles to
+        self._known = BoundedCache[Hashable, Captured](_MOST_REMEMBERED)  # by what a value pickles to
         self._classes: dict[type, Changes] = {}  # pickling remembers each class, with its methods' globals
         self._without_secrets: set[bytes] = set()  # digests of pickles
         self._moment = Moment()
         # What has been read in this moment.
-        self._read: dict[tuple[int, bool], tuple[Any, Captured, dict[int, Any]]] = {}  # by the value's id
+        self._read = BoundedCache[tuple[int, bool], tuple[Any, Captured, dict[int, Any]]](_MOST_REMEMBERED)  # by id
         self._names: dict[Hashable, tuple[weakref.ref[Any], str]] = {}  # by where an array lies in memory
 
     def begin(self, moment: Moment) -> None:
@@ -89,7 +89,8 @@ class CallValues:
 
     def end(self) -> None:
         """After a moment's last call, so that none of the user's values is kept alive."""
-        self._moment, self._read, self._names = Moment(), {}, {}
+        self._moment, self._names = Moment(), {}
+        self._read.clear()
 
     def concealed(self, value: Any) -> Any:
         """For what a function brings along, such as a default or `self`: a secret in it goes by name, as a global's."""
@@ -130,8 +131,6 @@ class CallValues:
         """Also returns the objects that the value is made of, as in the memo of a pickler."""
         place = id(given), wants_parts
         if place not in self._read:
-            if len(self._read) >= _MOST_REMEMBERED:
-                self._read.clear()
             self._read[place] = given, *self._capture_anew(given, wants_parts=wants_parts)
         return self._read[place][1:]
 
@@ -153,8 +152,6 @@ class CallValues:
                 pickled, place = self._pickle(value)
             self._known[place] = self._captured(value, key, pickled.data, place[1], variant)
         self._known.move_to_end(place)
-        if len(self._known) > _MOST_REMEMBERED:
-            self._known.popitem(last=False)
         parts = {id(value): (0, value)} if is_table or not wants_parts else pickled.memo.copy()
         return self._known[place], parts
 
@@ -179,7 +176,8 @@ class CallValues:
 
     def _store_buffer(self, view: memoryview) -> str:
         place = pa.py_buffer(view).address, len(view)
-        if (known := self._names.get(place)) and known[0]() is not None:
+        known = self._names.get(place)
+        if known and known[0]() is not None:
             return known[1]
         name, owner = self._objects.put(view), view.obj
         while getattr(owner, "base", None) is not None:

@@ -31,7 +31,8 @@ def command(template: str, *, shell: bool = False, parse: Literal["json"] | None
     if parse not in (None, "json"):
         raise ValueError(f"parse must be 'json' or None, not {parse!r}")
     made = Command(template, to_flag(shell, "shell"), parse)
-    if not shell and (operator := _OPERATOR.search(_QUOTED.sub("x", template))):
+    operator = _OPERATOR.search(_QUOTED.sub("x", template))
+    if operator and not shell:
         warn(
             f"There is no shell here, so {made.__name__} gets {operator[1]!r} as a word. "
             "For pipes and redirection, pass shell=True. If the word is meant, put it in quotes."
@@ -58,7 +59,8 @@ class Command:
             commands = [self._words]
         program = commands[0][0] if commands else ""
         is_literal = bool(re.fullmatch(r"[^\0$`*?]+" if shell else r"[^\0]+", program))
-        self.__name__ = (is_literal and os.path.basename(program)) or "command"
+        name = os.path.basename(program)
+        self.__name__ = name if is_literal and name else "command"
         self._text, self._commands = text, commands
         self._digests = digests or {}
         self._checked: dict[str, tuple[int, ...]] = {}  # how each of those files looked when its digest was right
@@ -79,6 +81,10 @@ class Command:
     def __repr__(self) -> str:
         options = (", shell=True" if self._shell else "") + (f", parse={self._parse!r}" if self._parse else "")
         return f"command({self._template!r}{options})"
+
+    @property
+    def argument_names(self) -> list[str]:
+        return list(self._names)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -167,7 +173,8 @@ def _looks(path: str) -> tuple[int, ...]:
 
 
 def _digest(path: str) -> str | None:
-    if not os.path.isfile(path := os.path.expanduser(path)):
+    path = os.path.expanduser(path)
+    if not os.path.isfile(path):
         return None
     try:
         with open(path, "rb") as file:

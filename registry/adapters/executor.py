@@ -154,7 +154,8 @@ class RegistryExecutor(Executor):
         before, after = first[: stop - len(arguments[0])], first[stop:]
         if before or after:
             rows = [(*before, *row, *after) for row in rows]
-        self._rounds.add(Calls(code, rows, outcomes := ManyOutcomes(len(rows))))
+        outcomes = ManyOutcomes(len(rows))
+        self._rounds.add(Calls(code, rows, outcomes))
         return outcomes
 
     def _check_open(self) -> None:

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from registry.base import secrets
+from registry.base.process import describe_exit
 from registry.base.units import show_bytes
-from registry.worker.failures import blame_program, describe_exit
+from registry.worker.failures import blame_program
 
 OUTPUT_LIMIT = 64 << 20  # bytes; longer text would be no value in SQL
 _ERROR_TAIL = 2000  # characters of stderr in a job's error

@@ -95,7 +95,8 @@ def shell_script(text: str, placeholders: Sequence[Placeholder]) -> str:
                 "stay one word. It is quoted for you, so write it bare, or first give it to a variable, as in "
                 f"""v={{{placeholder.name}}}; echo "got $v". {_DIGITS_ADVICE} {_BRACES}"""
             )
-    if _HIDDEN_ARITHMETIC.search(fill(text, ("0" if each.is_digits else SLOT for each in placeholders))):
+    with_digits = fill(text, ("0" if each.is_digits else SLOT for each in placeholders))
+    if _HIDDEN_ARITHMETIC.search(with_digits):
         raise ValueError(
             "With shell=True, a placeholder can't stand in arithmetic, where bash would run its value as code. "
             f"That includes `let`, an array's index and comparing numbers in [[ ]]. {_DIGITS_ADVICE}"

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import select
+import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -54,17 +55,33 @@ def is_gone(process: dict[str, Any]) -> bool:
 
 def await_any_exit(processes: Iterable[dict[str, Any]], seconds: float) -> None:
     """Sleep, but no longer than until one of these that lives now has ended, where the system can tell us."""
+    seconds = max(0, seconds)
+    if not hasattr(os, "pidfd_open"):
+        return time.sleep(seconds)
     exits, descriptors = select.poll(), []
-    for each in processes if hasattr(os, "pidfd_open") else ():
+    for each in processes:
         with suppress(OSError):
             if not is_gone(each):
                 descriptors.append(os.pidfd_open(each["pid"]))
                 exits.register(descriptors[-1], select.POLLIN)
     try:
-        exits.poll(1000 * max(0, seconds)) if descriptors else time.sleep(max(0, seconds))
+        if descriptors:
+            exits.poll(1000 * seconds)
+        else:
+            time.sleep(seconds)
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def describe_exit(code: int, *, before_signal: str = "") -> str:
+    """A return code of `subprocess` in words: "exit code 3", or the signal's name after `before_signal`."""
+    if code >= 0:
+        return f"exit code {code}"
+    try:
+        return before_signal + signal.Signals(-code).name
+    except ValueError:
+        return f"{before_signal}signal {-code}"
 
 
 def memory(pid: int) -> tuple[int, int]:

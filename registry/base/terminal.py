@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST_PADDING = 60  # one long cell must not push every row's next column off the screen
@@ -19,7 +19,18 @@ def one_line(text: str) -> str:
 
 def printable(text: str) -> str:
     """One line in which every character can be seen, also a space that is not the usual one."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def first_line(text: str) -> str:
+    return text.splitlines()[0] if text else ""
+
+
+def cut_short(text: str, longest: int) -> str:
+    """By characters. For a terminal's columns, use `cut_to_width`."""
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 
 def table_text(
@@ -43,11 +54,11 @@ def table_lines(
     widths = [text_width(name) for name in header]
 
     def line(cells: Iterable[str]) -> str:
-        gaps = (
-            (cell, " " * (width - text_width(cell)), right)
-            for cell, width, right in zip(cells, widths, is_number, strict=True)
-        )
-        return "  ".join([gap + cell if right else cell + gap for cell, gap, right in gaps]).rstrip(" ")
+        padded = []
+        for cell, width, is_on_the_right in zip(cells, widths, is_number, strict=True):
+            gap = " " * (width - text_width(cell))
+            padded.append(gap + cell if is_on_the_right else cell + gap)
+        return "  ".join(padded).rstrip(" ")
 
     def head() -> str:
         return f"{line(header)}\n{line('─' * width for width in widths)}" if rule else line(header)
@@ -65,13 +76,27 @@ def table_lines(
         yield head()
 
 
-def table_html(names: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """For a notebook."""
-    from html import escape
+def table_html(
+    names: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    numbers: Collection[int] = (),
+    escape: Callable[[str], str] | None = None,
+) -> str:
+    """The columns `numbers` get the class "n". `escape` makes HTML of a cell, in place of `html.escape`."""
+    import html
 
-    head = "".join(f"<th>{escape(name)}</th>" for name in names)
-    body = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    to_html = escape or html.escape
+
+    def row(element: str, cells: Sequence[str]) -> str:
+        tags = []
+        for column, cell in enumerate(cells):
+            style = ' class="n"' if column in numbers else ""
+            tags.append(f"<{element}{style}>{to_html(cell)}</{element}>")
+        return f"<tr>{''.join(tags)}</tr>"
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f"<table><thead>{row('th', names)}</thead><tbody>{body}</tbody></table>"
 
 
 def cut_to_width(text: str, width: int) -> str:

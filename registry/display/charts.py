@@ -73,4 +73,6 @@ def percent(share: float) -> str:
     """Neither a few nor nearly all is rounded to none or all."""
     if 0.995 <= share < 1:
         return ">99%"
-    return "<0.1%" if 0 < share < 0.001 else f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from registry.base.errors import fit_to_show
+from registry.base.terminal import cut_short, table_html
 
 _LONGEST_TEXT = 300
 
@@ -14,12 +15,8 @@ class Markup(str):
     __slots__ = ()
 
 
-def clip(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"
-
-
 def escaped(text: str, longest: int = _LONGEST_TEXT) -> Markup:
-    return text if isinstance(text, Markup) else Markup(escape(clip(fit_to_show(text), longest)))
+    return text if isinstance(text, Markup) else Markup(escape(cut_short(fit_to_show(text), longest)))
 
 
 def joined(parts: Iterable[str]) -> Markup:
@@ -38,12 +35,7 @@ def _value(value: str | float) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: Iterable[int] = ()) -> Markup:
     """`numbers` are the columns to align on the right."""
-    right = set(numbers)
-
-    def row(element: str, cells: Sequence[str]) -> Markup:
-        return tag("tr", *(tag(element, c, class_="n") if n in right else tag(element, c) for n, c in enumerate(cells)))
-
-    return tag("div", tag("table", row("th", header), *(row("td", cells) for cells in rows)), class_="scroll")
+    return tag("div", Markup(table_html(header, rows, numbers=set(numbers), escape=escaped)), class_="scroll")
 
 
 def section(title: str, *content: str) -> Markup:

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence
 
+from registry.base.terminal import cut_short
 from registry.dispatch.history import histories
 from registry.dispatch.status import Status
 from registry.dispatch.watch import Observation
 from registry.display import report_calls, report_stages, report_time, report_workers
-from registry.display.markup import Markup, clip, escaped, note, page, table, tag
+from registry.display.markup import Markup, escaped, note, page, table, tag
 from registry.query.output_file import OutputFile
 from registry.query.session import Session
 from registry.query.timings import Timings
@@ -108,6 +109,6 @@ def _overview(name: str, status: Status, all_jobs: int) -> list[Markup]:
         tag("h1", name),
         note(f"As of {report_time.show_time(time.time())}.", scope if status.total < all_jobs else ""),
         tag("div", *tiles, class_="tiles"),
-        table(header, ([clip(row[0], 80), *row[1:]] for row in shown), numbers=range(1, len(header))),
+        table(header, ([cut_short(row[0], 80), *row[1:]] for row in shown), numbers=range(1, len(header))),
         *(tag("pre", escaped(line, 1500)) for line in status._notes[:_MOST_NOTES]),
     ]

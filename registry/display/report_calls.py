@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 
+from registry.base.terminal import cut_short
 from registry.base.units import show_count, show_seconds
 from registry.display.changed_consts import changed_consts
 from registry.display.charts import Chart, count_ticks, percent
-from registry.display.markup import Markup, clip, escaped, joined, legend, note, section, table, tag
+from registry.display.markup import Markup, escaped, joined, legend, note, section, table, tag
 from registry.query.failure_rates import Breakdown, by_argument
 from registry.query.failures import Cause, causes, show_arguments
 from registry.query.session import Session
@@ -78,7 +79,7 @@ def _statistics(rows: list[Durations]) -> list[str]:
         return min(_seconds(row.bin + 0.5), row.longest)
 
     times = (quantile(0.5), total / calls, quantile(0.99), rows[-1].longest, total)
-    return [clip(rows[0].map, 80), f"{calls:,}", *map(show_seconds, times)]
+    return [cut_short(rows[0].map, 80), f"{calls:,}", *map(show_seconds, times)]
 
 
 def slowest(session: Session, snapshot: Snapshot, timings: Timings) -> Markup:
@@ -86,7 +87,7 @@ def slowest(session: Session, snapshot: Snapshot, timings: Timings) -> Markup:
         [
             str(job_id),
             show_seconds(seconds),
-            clip(name, 80),
+            cut_short(name, 80),
             "failed" if failed else "done",
             tag("code", show_arguments(session.files, snapshot, job_id)),
         ]
@@ -117,7 +118,13 @@ def _cause_row(cause: Cause) -> list[str]:
         tag("summary", cause.headline, tag("code", f"job {cause.job_id}: {cause.arguments}")),
         tag("pre", escaped(story, _LONGEST_TRACEBACK)),
     )
-    return [f"{cause.count:,}", clip(cause.map, 80), cause.kind, tag("code", os.path.basename(cause.place)), example]
+    return [
+        f"{cause.count:,}",
+        cut_short(cause.map, 80),
+        cause.kind,
+        tag("code", os.path.basename(cause.place)),
+        example,
+    ]
 
 
 def warnings_by_cause(session: Session, snapshot: Snapshot, jobs: IdSet) -> Markup:
@@ -126,7 +133,7 @@ def warnings_by_cause(session: Session, snapshot: Snapshot, jobs: IdSet) -> Mark
     rows = [
         [
             f"{cause.jobs:,}",
-            clip(cause.map, 80),
+            cut_short(cause.map, 80),
             cause.message,
             tag("code", f"job {cause.job_id}: {show_arguments(session.files, snapshot, cause.job_id)}"),
         ]
@@ -149,7 +156,10 @@ def failures_by_argument(session: Session, snapshot: Snapshot, jobs: IdSet) -> M
         found = by_argument(session, snapshot, map_.jobs & ended)[:_MOST_BREAKDOWNS]
         worst = max((group.failed / group.jobs for each in found for group in each.groups), default=0) or 1
         cards = tag("div", *(_breakdown(each, worst) for each in found), class_="cards")
-        parts += [tag("h3", clip(map_.name, 80)), cards if found else note("No argument tells its jobs apart in SQL.")]
+        parts += [
+            tag("h3", cut_short(map_.name, 80)),
+            cards if found else note("No argument tells its jobs apart in SQL."),
+        ]
     order = note("Of the jobs that have ended. The argument that tells most about failing comes first.")
     return section("Failures by argument", *parts, order) if parts else joined([])
 
@@ -161,11 +171,11 @@ def _rate(failed: int, jobs: int) -> str:
 def _breakdown(breakdown: Breakdown, worst: float) -> Markup:
     rows = (
         [
-            tag("code", clip(group.label, 40)),
+            tag("code", cut_short(group.label, 40)),
             f"{group.failed:,} of {group.jobs:,}",
             _rate(group.failed, group.jobs),
             tag("b", class_="bar", style=f"width:{50 * group.failed / group.jobs / worst:.0f}px"),
         ]
         for group in breakdown.groups
     )
-    return table([clip(breakdown.argument, 40), "failed", "rate", ""], rows, numbers=(1, 2))
+    return table([cut_short(breakdown.argument, 40), "failed", "rate", ""], rows, numbers=(1, 2))

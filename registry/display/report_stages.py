@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from registry.base.terminal import cut_short
 from registry.dispatch.status import MapStatus, Status
 from registry.display.charts import WIDTH
-from registry.display.markup import Markup, clip, joined, legend, note, section, tag
+from registry.display.markup import Markup, joined, legend, note, section, tag
 from registry.store.files import Files
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import stale_jobs, with_above
@@ -74,8 +75,8 @@ def _box(name: str, map_: MapStatus | None, corner: Point) -> Markup:
         "g",
         tag("title", f"{name}: {words}"),
         tag("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=5, class_=style),
-        tag("text", clip(name, 24), x=x + _PADDING, y=y + 19, class_="name"),
-        tag("text", clip(words, 33), x=x + _PADDING, y=y + 35),
+        tag("text", cut_short(name, 24), x=x + _PADDING, y=y + 19, class_="name"),
+        tag("text", cut_short(words, 33), x=x + _PADDING, y=y + 35),
         *_bar(map_.counts if map_ else {}, x + _PADDING, y + 43),
     )
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
+from registry.base.terminal import cut_short
 from registry.base.units import show_count, show_seconds
 from registry.display.charts import Chart, count_ticks, percent, round_steps
-from registry.display.markup import Markup, clip, legend, note, section
-from registry.display.report_workers import Worker, rows_chart, sample
+from registry.display.markup import Markup, legend, note, section
+from registry.display.report_workers import WorkerHistory, rows_chart, sample
 from registry.query.timings import Timings
 
 _POINTS = 400
@@ -75,14 +76,17 @@ def progress(clock: Clock, timings: Timings, total: int) -> Markup:
         count, failed, x = count + more, failed + more_failed, clock.at(moment)
         finished += [(x, finished[-1][1]), (x, 1 - count / total)]
         done += [(x, done[-1][1]), (x, 1 - (count - failed) / total)]
-    for points, colour in [(finished, "bad")] * bool(failed) + [(done, "good")]:
+    areas = [(done, "good")]
+    if failed:
+        areas.insert(0, (finished, "bad"))  # behind the other, so that only the failed share shows
+    for points, colour in areas:
         chart.area([*points, (1, points[-1][1]), (1, 1)], colour)
     clock.mark_cuts(chart)
     keys = legend({"good": f"{count - failed:,} done", "bad": f"{failed:,} failed"})
     return section("Progress", keys, chart.svg(), note(str(clock)))
 
 
-def timeline(clock: Clock, workers: list[Worker], map_names: dict[int, str]) -> Markup:
+def timeline(clock: Clock, workers: list[WorkerHistory], map_names: dict[int, str]) -> Markup:
     if not workers:
         return section("Workers and chunks", note("This registry has no record of the workers that ran these jobs."))
     shown, cut = sample(workers)
@@ -111,29 +115,36 @@ def _draw_attempts(
 ) -> None:
     """As one box."""
     first, chunks = attempts[0], sum(attempt.get("chunks", 1) for attempt in attempts)
-    reasons = sorted({clip(attempt["why"], 20) for attempt in attempts if attempt.get("why")} - {"held"})
-    colour = "bad" if reasons else "cool" if attempts[-1].get("why") else "good"
+    reasons = sorted({cut_short(attempt["why"], 20) for attempt in attempts if attempt.get("why")} - {"held"})
+    if reasons:
+        colour = "bad"
+    elif attempts[-1].get("why"):
+        colour = "cool"
+    else:
+        colour = "good"
     start, end = first["start"], max(attempt["end"] for attempt in attempts)
     what = f"chunk {first['chunk']}" if chunks == 1 else f"{chunks:,} chunks"
     if len(attempts) == 1:
-        what = f"{'part of ' * first.get('split_off', False)}{what} of {clip(map_names.get(first['map'], '?'), 24)}"
+        what = f"{what} of {cut_short(map_names.get(first['map'], '?'), 24)}"
+        if first.get("split_off"):
+            what = f"part of {what}"
     left, right = clock.at(start), clock.at(end)
     seam = min(0.001, (right - left) / 4)
     chart.box((left, right - seam), row, colour, ", ".join([what, show_seconds(end - start), *reasons[:3]]))
 
 
-def _idle_time(workers: list[Worker]) -> str:
+def _idle_time(workers: list[WorkerHistory]) -> str:
     lived = sum(worker.end - worker.start for worker in workers)
-    held = sum(
+    busy = sum(
         end - start
         for worker in workers
         for start, end in _merged([(attempt["start"], attempt["end"]) for attempt in worker.attempts], 0)
     )
-    if lived <= held:
+    if lived <= busy:
         return ""
-    waited = min(lived - held, sum(worker.beat.get("idle", 0) for worker in workers))
+    waited = min(lived - busy, sum(worker.beat.get("idle", 0) for worker in workers))
     waiting = f"; for {show_seconds(waited)} of that they waited for work" if waited else ""
-    return f"Workers had no chunk for {show_seconds(lived - held)}, {percent(1 - held / lived)} of their time{waiting}."
+    return f"Workers had no chunk for {show_seconds(lived - busy)}, {percent(1 - busy / lived)} of their time{waiting}."
 
 
 def _neighbours(attempts: list[dict[str, Any]], most: int) -> Iterator[list[dict[str, Any]]]:

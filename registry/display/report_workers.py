@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from registry.base.terminal import cut_short
 from registry.base.units import show_bytes, show_count, show_seconds
 from registry.display.charts import Chart, percent, round_steps
-from registry.display.markup import Markup, clip, legend, note, section, table
+from registry.display.markup import Markup, legend, note, section, table
 
 _MOST_SHOWN = 80
 _USES = {"good": "in your function", "warm": "starting up", "cool": "reading and writing", "idle": "idle or overhead"}
 
 
 @dataclass
-class Worker:
+class WorkerHistory:
     """One calling process of a worker, from its last heartbeat and its attempts at chunks."""
 
     submission: int
@@ -27,7 +28,7 @@ class Worker:
 
     @property
     def title(self) -> str:
-        return f"{self.label} on {clip(self.beat.get('host', 'an unknown host'), 40)}"
+        return f"{self.label} on {cut_short(self.beat.get('host', 'an unknown host'), 40)}"
 
     @property
     def start(self) -> float:
@@ -49,7 +50,7 @@ class Worker:
         return [*seconds, left]
 
 
-def workers_of(histories: list[dict[str, Any]], maps: set[int]) -> list[Worker]:
+def workers_of(histories: list[dict[str, Any]], maps: set[int]) -> list[WorkerHistory]:
     """Of the submissions that ran any of these maps. A pool of warm workers and its rounds count as one."""
     crews: dict[str | int, list[dict[str, Any]]] = {}
     for slot, history in enumerate(histories):
@@ -58,14 +59,17 @@ def workers_of(histories: list[dict[str, Any]], maps: set[int]) -> list[Worker]:
     for number, crew in enumerate(crews.values(), 1):
         attempts = [attempt for history in crew for attempt in history["attempts"]]
         if any(attempt["map"] in maps for attempt in attempts):
-            workers = {name: Worker(number, name, beat) for each in crew for name, beat in each["workers"].items()}
+            workers = {
+                name: WorkerHistory(number, name, beat) for each in crew for name, beat in each["workers"].items()
+            }
             for attempt in sorted(attempts, key=lambda attempt: attempt["start"]):
-                workers.setdefault(attempt["worker"], Worker(number, attempt["worker"], {})).attempts.append(attempt)
+                name = attempt["worker"]
+                workers.setdefault(name, WorkerHistory(number, name, {})).attempts.append(attempt)
             found += sorted(workers.values(), key=lambda worker: [(len(n), n) for n in worker.name.split(".")])
     return found
 
 
-def sample(workers: Sequence[Worker]) -> tuple[list[Worker], str]:
+def sample(workers: Sequence[WorkerHistory]) -> tuple[list[WorkerHistory], str]:
     """As many as a chart has room for, and a sentence if that is not all."""
     if len(workers) <= _MOST_SHOWN:
         return list(workers), ""
@@ -83,7 +87,7 @@ def rows_chart(label: str, labels: Sequence[str]) -> tuple[Chart, list[tuple[flo
     return chart, [((row + 0.1) / count, (row + 0.9) / count) for row in range(count)]
 
 
-def occupancy(workers: list[Worker]) -> Markup:
+def occupancy(workers: list[WorkerHistory]) -> Markup:
     measured = [worker for worker in workers if worker.beat and sum(worker.uses)]
     if not measured:
         return section("Occupancy", note("No worker has reported yet."))
@@ -102,7 +106,7 @@ def occupancy(workers: list[Worker]) -> Markup:
     return section("Occupancy", legend(shares), chart.svg(), note(lived, cut))
 
 
-def memory(workers: list[Worker]) -> Markup:
+def memory(workers: list[WorkerHistory]) -> Markup:
     measured = [worker for worker in workers if worker.beat.get("memory")]
     if not measured:
         return section("Memory and recycles", note("No worker has reported yet."))

@@ -7,12 +7,12 @@ import mmap
 import os
 import pickle
 import tempfile
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import IO, Any
 
+from registry.base.caches import BoundedCache
 from registry.base.errors import RegistryError
 
 _MAPPED = 1 << 20  # bytes; anything smaller is quicker to copy
@@ -21,7 +21,7 @@ _MOST_KEPT = 32
 get_object: ContextVar[Callable[[str], Any] | None] = ContextVar("get_object", default=None)
 
 # By name, the latest last. An object is kept from its second use, since many are used only once.
-_kept: OrderedDict[str, bytes | IO[bytes] | None] = OrderedDict()
+_kept = BoundedCache[str, bytes | IO[bytes] | None](_MOST_KEPT)
 
 
 def load(data: bytes | str, buffers: Sequence[str]) -> Any:
@@ -36,8 +36,6 @@ def _own_copy(name: str) -> Any:
     if is_known and kept is None:
         kept = _keep(get(name))
     _kept[name] = kept
-    while len(_kept) > _MOST_KEPT:
-        _kept.popitem(last=False)
     if kept is not None and not isinstance(kept, bytes):
         with suppress(OSError):
             return mmap.mmap(kept.fileno(), 0, access=mmap.ACCESS_COPY)  # pages are copied only if they are written to

@@ -16,12 +16,14 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from registry.base.caches import BoundedCache
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _FUTURE = __future__.annotations.compiler_flag
 _NESTED = 0x10
 
 # By id, as code objects from different texts can be equal. Holding the code keeps its id taken.
-_described: dict[int, tuple[CodeType, bytes, str | None]] = {}
+_described = BoundedCache[int, tuple[CodeType, bytes, str | None]](50_000)
 
 
 def code_digest(code: CodeType) -> bytes:
@@ -97,8 +99,6 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 def _describe(code: CodeType) -> tuple[CodeType, bytes, str | None]:
     if id(code) not in _described:
-        if len(_described) > 50_000:
-            _described.clear()
         for text in _texts(code.co_filename):
             if text and (node := _find(code, text)):
                 _described[id(code)] = code, tree_digest(node), text

@@ -89,7 +89,9 @@ def _holds_text(column: Any) -> bool:
         return False
     from registry.values.foreign import is_column
 
-    kind = str(column.dtype if hasattr(column, "dtype") else column.type).lower() if is_column(column) else ""
+    if not is_column(column):
+        return False
+    kind = str(column.dtype if hasattr(column, "dtype") else column.type).lower()
     return "str" in kind or kind.startswith(("object", "<u", "categor"))
 
 
@@ -148,12 +150,15 @@ def _columns(columns: Mapping[str, Any]) -> ArgumentSource:
                 f"The values of {name!r} must be a list or another iterable, not {values!r:.60}. "
                 "A value that all jobs share goes in const=."
             )
-    lengths = {name: length for name, values in columns.items() if (length := _length(values)) is not None}
+    measured = {name: _length(values) for name, values in columns.items()}
+    lengths = {name: length for name, length in measured.items() if length is not None}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The arguments differ in length: {lengths}. For all combinations, use grid().")
     names, length = list(columns), next(iter(lengths.values()), None)
-    if len(names) == 1 and type(numbers := columns[names[0]]) is range and _fits(numbers):
-        return ArgumentSource(names, lambda count, capture: {}, length, numbers)
+    if len(names) == 1:
+        (only,) = columns.values()
+        if type(only) is range and _fits(only):
+            return ArgumentSource(names, lambda count, capture: {}, length, only)
     readers = {name: _reader(name, values) for name, values in columns.items()}
     given = 0
 
@@ -251,7 +256,10 @@ def streamed(blocks: Iterator[Columns]) -> ArgumentSource:
 
     def take(count: int, capture: Capture) -> Columns:
         nonlocal current, position
-        while position >= len(current[names[0]]) and (following := next(blocks, None)):
+        while position >= len(current[names[0]]):
+            following = next(blocks, None)
+            if not following:
+                break
             current, position = following, 0
         position += count
         return {name: values[position - count : position] for name, values in current.items()}

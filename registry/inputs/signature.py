@@ -73,7 +73,13 @@ class Signature:
 
     def check(self, call: str, names: Sequence[str], *, is_open: bool = False) -> None:
         """`is_open` says that more names are to come."""
-        positional, keywords = (0, names) if call == "keyword" else (1 if call == "group" else len(names), [])
+        keywords: Sequence[str] = []
+        if call == "keyword":
+            positional, keywords = 0, names
+        elif call == "group":
+            positional = 1
+        else:
+            positional = len(names)
         if both := set(keywords) & set(self.const):
             raise TypeError(f"{_listed(both)} is given both as an argument and in const. Leave one out.")
         if not self.is_binding:
@@ -129,7 +135,8 @@ def check_names(names: Sequence[Any]) -> None:
             )
         if names.count(name) > 1:
             raise ValueError(f"There are two arguments named {name!r}. Rename one.")
-        if (first := seen.setdefault(name.lower(), name)) != name:
+        first = seen.setdefault(name.lower(), name)
+        if first != name:
             warn(
                 f"SQL ignores the case of names, so there {name!r} gets a suffix ({name}_2) to tell it from {first!r}."
             )

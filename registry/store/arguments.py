@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import pyarrow as pa
 
+from registry.base.caches import BoundedCache
 from registry.store.files import FileRef, Files
 from registry.store.ids import IdSet
 from registry.store.maps import Axis, Map, Part
@@ -24,7 +25,7 @@ _CACHE_BYTES = 64 << 20
 class ArgumentReader:
     def __init__(self, files: Files) -> None:
         self._files = files
-        self._readers: dict[str, ParquetReader] = {}
+        self._readers = BoundedCache[str, ParquetReader](16)
         self._cache: dict[tuple[str, int], pa.Table] = {}
         self._cached_bytes = 0
 
@@ -101,8 +102,6 @@ class ArgumentReader:
 
     def _reader(self, ref: FileRef) -> ParquetReader:
         if ref["path"] not in self._readers:
-            if len(self._readers) == 16:
-                del self._readers[next(iter(self._readers))]
             self._readers[ref["path"]] = ParquetReader(self._files, ref)
         return self._readers[ref["path"]]
 

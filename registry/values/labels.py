@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from registry.base.terminal import cut_short
 from registry.values.identity import python_scalar
 from registry.values.members import has_parameters, members_of, name_of
 
@@ -44,10 +45,6 @@ def field_label(value: Any) -> tuple[str, bool]:
     return text.encode(errors="backslashreplace").decode(), labeller.is_whole
 
 
-def cut_short(text: str, length: int = LONGEST) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
-
-
 class _Labeller:
     """Words are made only as they are needed, so a huge value, or one that contains itself, costs little."""
 
@@ -64,7 +61,7 @@ class _Labeller:
             else:
                 return text
         self.is_whole = False
-        return cut_short(text + "…") if text else type(value).__name__
+        return cut_short(text + "…", LONGEST) if text else type(value).__name__
 
     def _words(self, value: Any) -> Iterator[str]:
         kind = type(value := python_scalar(value))

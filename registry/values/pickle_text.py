@@ -4,7 +4,8 @@ import pickletools
 from itertools import islice
 from typing import Any
 
-from registry.values.labels import LONGEST, cut_short, label_of, stored_label
+from registry.base.terminal import cut_short
+from registry.values.labels import LONGEST, label_of, stored_label
 
 _MOST_OPCODES = 5000
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -23,7 +24,7 @@ def blob_text(data: bytes) -> str:
             return stored_label(data) or label_of(_Reader().read(data))
         except Exception:  # bytes that only begin as a pickle does
             pass
-    return cut_short(repr(data[:LONGEST]))
+    return cut_short(repr(data[:LONGEST]), LONGEST)
 
 
 class _Sketch:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from registry.base.caches import BoundedCache
 from registry.values import arrays
 from registry.values.cells import ATOMS, Cell, CellWriter
 from registry.values.decode import GetObject, decode
@@ -218,7 +219,7 @@ class ResultReader:
     def __init__(self, get: GetObject) -> None:
         self._get = get
         self._classes: dict[str, type] = {}
-        self._makers: dict[str, tuple[list[str], Callable[[Iterable[tuple[str, Any]]], Any]]] = {}
+        self._makers = BoundedCache[str, tuple[list[str], Callable[[Iterable[tuple[str, Any]]], Any]]](_MOST_SHAPES)
 
     def values(self, table: pa.Table) -> list[Any]:
         columns, length = arrays.columns_of(table), len(table)
@@ -257,7 +258,5 @@ class ResultReader:
                 object.__setattr__(record, name, value)
             return record
 
-        if len(self._makers) == _MOST_SHAPES:
-            self._makers.clear()
         self._makers[shape] = (facts["keys"], make_record if kind else dict)
         return self._makers[shape]

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import re
-import signal
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +11,8 @@ from types import CodeType, TracebackType
 from typing import Any
 
 from registry.base import secrets
+from registry.base.caches import BoundedCache
+from registry.base.process import describe_exit
 from registry.base.units import show_bytes, show_seconds
 from registry.values.cells import ATOMS
 from registry.worker.messages import EndCause, Ending, Failure
@@ -25,7 +26,7 @@ _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+/|^<frozen |^" +
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _WARNING_LINE = re.compile(r'^Warned: (".*")\n', re.MULTILINE)
 
-_stacks: dict[Any, tuple[str, str]] = {}  # formatting is slow, and a million failures share a few stacks
+_stacks = BoundedCache[Any, tuple[str, str]](1000)  # formatting is slow, and a million failures share a few stacks
 
 
 def blame_program(error: BaseException, program: str) -> None:
@@ -46,8 +47,6 @@ def from_exception(error: BaseException, stack: TracebackType | None, context: s
     message = clip(f"{name}: {context}{text}" if context or text else name, _LONGEST_MESSAGE)
     frames = tuple(_frames(stack))
     if frames not in _stacks:
-        if len(_stacks) > 1000:
-            _stacks.clear()
         places = [(file, line, code.co_name) for file, code, line, _ in reversed(frames)]
         _stacks[frames] = ("".join(traceback.format_tb(stack)), _place(places))
     lines, place = ("", f"at {program}") if program else _stacks[frames]
@@ -144,12 +143,6 @@ def from_ending(ending: Ending, stack: str, log: bytes, *, timeout: float | None
 def from_lost_workers(count: int) -> Failure:
     message = f"The whole worker died during this call, {count} times; often a scheduler's memory limit does that"
     return Failure("crash", message, "killed its worker", message + "\n")
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exit code {code}"
-    return signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
 
 
 def _place(innermost_first: list[tuple[str, int, str]]) -> str:

@@ -173,12 +173,15 @@ class TextColumn:
         evidence = self.counts if self.counts["point"] or self.counts["comma"] else in_file
         if evidence["point"] == evidence["comma"] == 0:
             mark = "," if self._separator == ";" else "."  # semicolons are what decimal-comma countries save
+        elif evidence["point"] and evidence["comma"]:
+            mark = None
         else:
-            mark = "." * bool(evidence["point"]) + "," * bool(evidence["comma"])
+            mark = "." if evidence["point"] else ","
         if self.counts["point"] and self.counts["comma"]:
             line, cell = self._first["point"]
             self._refuse(["comma"], f"has a decimal comma, but {cell!r} on line {line} has a point. Use one of them.")
-        unsure = ["point or thousands"] * (mark != ".") + ["comma or thousands"] * (mark != ",")
+        doubtful = {".": "point or thousands", ",": "comma or thousands"}
+        unsure = [kind for sign, kind in doubtful.items() if sign != mark]
         self._refuse(unsure, "could be a fraction or thousands. Remove the mark, or if it is a fraction add a 0 to it.")
 
     def _check_dates(self) -> None:
@@ -235,7 +238,8 @@ def values_as_written(cells: pa.Array) -> list[Any]:
 
     def value(text: str) -> Any:
         with suppress(ValueError, OverflowError):
-            if str(number := _number(text)) == text and math.isfinite(number):
+            number = _number(text)
+            if str(number) == text and math.isfinite(number):
                 return number
         return text
 

@@ -87,7 +87,8 @@ class Delimited:
             line = 1 + len(list(islice(file, self.header_line)))
             while text := file.read(BLOCK_CHARACTERS):
                 text = (text + file.readline()).removesuffix("\n") + "\n"
-                if (nul := text.find("\0")) >= 0:
+                nul = text.find("\0")
+                if nul >= 0:
                     where = line + text.count("\n", 0, nul)
                     raise at_line(self.path, where, "there is a NUL character. Remove it, or save the file again.")
                 if block := self._read_tidy(text, line):

@@ -42,7 +42,8 @@ def split_row(text: str, separator: str, more: Iterator[str]) -> tuple[list[str]
             lines, text = [], text.lstrip()[1:]
             while not (closed := re.match(r'((?:[^"]++|"")*+)"', text)):
                 lines.append(text)
-                if not (text := next(more, "")):
+                text = next(more, "")
+                if not text:
                     raise ValueError("a quote is opened and never closed. Close it, or remove it.")
                 taken += 1
             stray, found, after = text[closed.end() :].partition(separator)
@@ -77,7 +78,8 @@ def find_header(path: str, head: list[str], parameters: Sequence[str]) -> Row:
         count = sum(cell.casefold() in wanted for cell in named)
         return count if 2 * count > len(named) or row in likely else 0
 
-    if matches(best := max(rows, key=matches)):
+    best = max(rows, key=matches)
+    if matches(best):
         return best
     first = max((row for row in rows if row.line == rows[0].line), key=lambda row: len(row.cells))
     best = min(likely, key=lambda row: (row.line, -len(row.cells)), default=first)

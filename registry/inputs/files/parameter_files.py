@@ -180,6 +180,7 @@ def _json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
+    result = dict(pairs)
+    if len(result) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
     return result

@@ -37,7 +37,8 @@ class AnswerSource(ArrowSource):
         return self._digest_of(self._table.select(self.digest_columns), self._by)
 
     def key_values(self, position: int, keys: pa.Array) -> Any:
-        if (cells := self._cells.get(self._by[position])) is None:
+        cells = self._cells.get(self._by[position])
+        if cells is None:
             return python_values(keys) if pa.types.is_decimal(keys.type) else plain_column(keys)
         name = self.key_columns[position]
         first = pc.index_in(keys, comparable(name, self._table[name].combine_chunks()))

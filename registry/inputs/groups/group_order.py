@@ -19,7 +19,7 @@ NUMBER = "\0group"
 Ranges = Iterator[tuple[int, int, Iterable[pa.Table]]]
 
 
-class Groups:
+class GroupKeys:
     """The distinct keys, in order, with nulls last. A group's number is its position among them."""
 
     def __init__(self, tables: Iterable[pa.Table], names: list[str]) -> None:
@@ -138,7 +138,8 @@ def in_order(
 def cut(bounds: list[int], first: int, stop: int, rows: int) -> list[int]:
     """The edges of ranges of groups, each a single group or at most so many rows."""
     edges = [first]
-    while (low := edges[-1]) < stop:
+    while edges[-1] < stop:
+        low = edges[-1]
         edges.append(max(low + 1, bisect_right(bounds, bounds[low] + rows, low, stop + 1) - 1))
     return edges
 

@@ -90,7 +90,8 @@ def _stamp(path: str) -> tuple[object, ...]:
             facts = os.fstat(file.fileno())
             # A second write within one tick of the file system's clock would leave no trace, so let the tick pass.
             tick = 0.02 if facts.st_ctime_ns % 10**9 else 2
-            if 0 <= (age := time.time() - facts.st_ctime) < tick:
+            age = time.time() - facts.st_ctime
+            if 0 <= age < tick:
                 time.sleep(tick - age)
                 facts = os.fstat(file.fileno())
             file.seek(max(0, facts.st_size - (1 << 16)))

@@ -37,10 +37,10 @@ def split_groups(source: Any, by: list[str], files: Files, folder: str, known: C
     if known(digest):
         return digest
     # Slow to import, and an unchanged input can do without.
-    from registry.inputs.groups.group_order import Groups, as_they_are, in_order
+    from registry.inputs.groups.group_order import GroupKeys, as_they_are, in_order
 
     rows.open()
-    groups = Groups(rows.tables(rows.key_columns), rows.key_columns)
+    groups = GroupKeys(rows.tables(rows.key_columns), rows.key_columns)
     if not groups.keys:
         return Split(digest, {name: [] for name in by}, [], [], [])
     keys = {name: rows.key_values(position, groups.keys[position]) for position, name in enumerate(by)}

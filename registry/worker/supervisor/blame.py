@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from registry.base.process import describe_exit
 from registry.base.units import show_seconds
 from registry.store.steps import OVERRUN_LIMIT
 from registry.worker import failures
@@ -80,7 +81,7 @@ def blame(death: Death, evidence: Evidence) -> Verdict:
         return Unexplained()
     if death.was_ready:
         return _guilty(evidence.next_job, death, evidence)  # or the chunk would never end
-    how = "it ran out of memory" if cause is EndCause.MEMORY else failures.describe_exit(death.ending.code)
+    how = "it ran out of memory" if cause is EndCause.MEMORY else describe_exit(death.ending.code)
     return CodeWontLoad(f"The process died while loading the code: {how}.\n{death.stack}")
 
 
