@@ -21,6 +21,7 @@ from registry.adapters.receivers import ManyOutcomes, OneFuture
 from registry.adapters.rounds import Calls, Rounds
 from registry.base import secrets
 from registry.base.config import load_config
+from registry.base.internals import before_threads_are_joined
 from registry.dispatch.pools import WarmWorkers
 from registry.dispatch.request import make_request
 from registry.dispatch.watch import Watch
@@ -45,7 +46,7 @@ def _finish_at_exit() -> None:
         rounds.thread.join()
 
 
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+before_threads_are_joined(_finish_at_exit)
 os.register_at_fork(after_in_child=_open.clear)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from registry.api.answers import _RAISE, Answers
-from registry.base.errors import IncompleteError
 from registry.query import failures
 from registry.store.ids import IdSet
 
@@ -29,6 +28,6 @@ class Completions(Answers):
         self._check_known(snapshot)
         if rest := self._among(snapshot) - given:
             if default is _RAISE:
-                story = str(failures.incomplete(files, snapshot, self._among(snapshot))).rpartition("\n")[0]
-                raise IncompleteError(f"{story}\nsubmit() runs them, and default= gives a value in their place.")
+                instead = "default= gives a value in their place"
+                raise failures.incomplete(files, snapshot, self._among(snapshot), instead)
             yield from with_arguments(files, snapshot, rest, default)

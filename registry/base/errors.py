@@ -82,12 +82,16 @@ class StorageError(RegistryError):
 class DamageError(RegistryError):
     """A file that the registry needs is missing or is not as it was written."""
 
+    problem = "is damaged"  # what is wrong with it, in words that follow its name
+
 
 def damaged(where: str, problem: str) -> DamageError:
-    return DamageError(
+    error = DamageError(
         f"{where} {problem}. Run `batchreg verify` (or reg.verify()) to see which jobs that affects; "
         "with repair=True they can be run again."
     )
+    error.problem = problem
+    return error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from registry.store.commits import MapCommit
 from registry.store.files import Files
 from registry.store.ids import IdSet
 from registry.store.maps import Input, Map, Part
+from registry.store.needed import paths_of
 from registry.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows, on_chang
             rows.refuse_secrets(rows.axes, placement.missing)
         commit, is_current = with_placement(commit, files, snapshot, map_, placement, rows.split, on_change)
         named = placement.write_input()
-    rows.keep(commit.paths())
+    rows.keep(paths_of(commit))
     return (replace(commit, digest=rows.digest, input=named) if is_current else commit), named
 
 

@@ -11,8 +11,8 @@ from registry.define.job_rows import JobRows, key_columns
 from registry.store.files import Files, side_by_side
 from registry.store.maps import Map, Part
 
-MOST_NEW = 4096
-MOST_KNOWN = 1 << 16
+_MOST_NEW = 4096
+_MOST_KNOWN = 1 << 16
 _LONGEST_CELL = 64
 
 
@@ -27,7 +27,7 @@ _lock = threading.Lock()
 
 
 def is_small(rows: JobRows, map_: Map) -> bool:
-    return len(rows.jobs) <= MOST_NEW and len(map_.jobs) <= MOST_KNOWN
+    return len(rows.jobs) <= _MOST_NEW and len(map_.jobs) <= _MOST_KNOWN
 
 
 def find_rows(rows: JobRows, files: Files, map_: Map) -> list[int | None]:
@@ -48,12 +48,6 @@ def find_rows(rows: JobRows, files: Files, map_: Map) -> list[int | None]:
         known.parts = map_.parts
         found = [known.ids.get(key) for table in rows.tables() for key in _keys(table)]
     return [job_id if job_id is not None and job_id in map_.jobs else None for job_id in found]
-
-
-def find_among(rows: JobRows, known: JobRows) -> list[int | None]:
-    """The same, among a few jobs of a map of any size."""
-    ids = {key: job_id for table in known.tables() for key, job_id in _with_ids(table)}
-    return [ids.get(key) for table in rows.tables() for key in _keys(table)]
 
 
 def _with_ids(table: pa.Table) -> Iterator[tuple[Hashable, int]]:

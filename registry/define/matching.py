@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from registry.base.config import Config
 from registry.define.job_rows import JobRows, key_columns
-from registry.define.known_rows import MOST_NEW, find_among, find_rows, is_small
+from registry.define.known_rows import find_rows, is_small
 from registry.define.staging import write_axis
 from registry.query.quoting import identifier
 from registry.store.arguments import REPEAT
@@ -20,8 +20,6 @@ from registry.store.ids import IdSet
 from registry.store.maps import Map
 from registry.values import arrays
 from registry.values.names import parse_column
-
-_IN_MEMORY = 32 << 20  # bytes of rows
 
 
 def with_repeats(rows: JobRows, stage_files: Files, config: Config) -> JobRows:
@@ -51,19 +49,13 @@ def with_repeats(rows: JobRows, stage_files: Files, config: Config) -> JobRows:
 
 
 def _plainly_distinct(rows: JobRows) -> bool:
-    """Without DuckDB: there are few rows, or one column alone tells them apart."""
+    """Without DuckDB: there are few rows, or one column rises from each to the next."""
     if len(rows.jobs) <= 2048:
         names = rows.key_names()  # the values themselves may be gigabytes
         keys = [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
         columns = [column.to_pylist() for column in key_columns(arrays.stack(keys)).values()]
         return len(set(zip(*columns, strict=True))) == len(rows.jobs)
-    if _has_rising_column(rows):
-        return True
-    if len(rows.jobs) * max(16, rows.parts[0].axes[0].row_bytes) > _IN_MEMORY:
-        return False
-    whole = key_columns(arrays.stack(list(rows.tables()))).values()
-    heads = (column for column in whole if len(column[:2048].unique()) == 2048)
-    return any(len(column.unique()) == len(column) for column in heads)
+    return _has_rising_column(rows)
 
 
 def _has_rising_column(rows: JobRows) -> bool:
@@ -110,10 +102,7 @@ def match(rows: JobRows, files: Files, map_: Map, config: Config) -> tuple[IdSet
         others -= IdSet.from_arrow(found.drop_null())
     if not rest or not others:
         return prefix, found
-    if len(rest) <= MOST_NEW and len(others) <= MOST_NEW:
-        moved = arrays.with_nulls(arrays.integers, find_among(rows.only(rest), known.only(others)))
-    else:
-        moved = _joined(rows.only(rest), known.only(others), config)
+    moved = _joined(rows.only(rest), known.only(others), config)
     return prefix, moved if found is None else pc.replace_with_mask(found, found.is_null(), moved)
 
 

@@ -13,6 +13,7 @@ from registry.store import layout
 from registry.store.checkpoints import list_log, parse_log
 from registry.store.commits import CleanCommit, SubmitCommit
 from registry.store.files import Entry, Files, side_by_side
+from registry.store.needed import paths_of
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 
@@ -59,8 +60,8 @@ def _needs(store: Store, snapshot: Snapshot, cutoff: float, begun: set[str]) -> 
         number = bisect_right(range(1, now.number + 1), cutoff, key=time_of)
     then = now if number == now.number else log.load(number)
     since = side_by_side(log.commit_at, range(number + 1, now.number + 1))
-    paths = {*now.paths(), *then.paths()}
-    paths.update(*(commit.paths() for commit in since), *(each.paths() for each in snapshot.result_files))
+    paths = {*paths_of(now), *paths_of(then)}
+    paths.update(*(paths_of(commit) for commit in since), *(paths_of(each) for each in snapshot.result_files))
     submitted = [commit.submission.id for commit in since if isinstance(commit, SubmitCommit)]
     runs = {*then.submissions, *submitted, *then.stewards, *now.stewards}
     # A worker stores a large value before the record that names it.

@@ -1,15 +1,16 @@
 """Every file that a snapshot needs, with what it is for and how to check it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from registry.base.errors import damaged
 from registry.store.buffer import counted_frames
 from registry.store.files import FileRef, Files
-from registry.store.ids import IdSet
-from registry.store.maps import Axis, Map
+from registry.store.ids import NO_IDS, IdSet
+from registry.store.maps import Map
+from registry.store.needed import files_of
 from registry.store.objects import object_path
 from registry.store.result_files import ResultFile
 from registry.store.snapshot import Snapshot
@@ -55,49 +56,46 @@ class Item:
 
 def inventory(snapshot: Snapshot) -> Iterator[Item]:
     """A file that serves several ends comes once for each."""
+    explained = set()
+    for item in _explained(snapshot):
+        explained.add(item.path)
+        yield item
+    yield from (item for item in _items(snapshot.state, Holds.EXTRA, NO_IDS) if item.path not in explained)
+
+
+def _explained(snapshot: Snapshot) -> Iterator[Item]:
+    """The files whose loss would cost something."""
     state = snapshot.state
     for result_file in snapshot.result_files:
-        ref, buffer = result_file.file, result_file if result_file.frames else None
-        yield Item(ref["path"], Holds.RESULTS, result_file.jobs, ref, buffer)
-        yield from (Item(object_path(name), Holds.RESULTS, result_file.done) for name in result_file.objects)
+        for path, ref in files_of(result_file):
+            if ref:
+                yield Item(path, Holds.RESULTS, result_file.jobs, ref, result_file if result_file.frames else None)
+            else:
+                yield Item(path, Holds.RESULTS, result_file.done)
     for map_ in state.maps.values():
         yield from _of_map(map_, snapshot.done)
     for name, stage in state.stages.items():
         jobs = state.map_named(name).jobs
         for axis in stage.recipe.axes:
-            yield from _of_axis(axis.rows, jobs) if axis.rows else ()
+            yield from _items(axis, Holds.ARGUMENTS, jobs)
         if stage.taken:
-            order = stage.taken.rows.order
-            for path in stage.taken.paths():
-                yield Item(path, Holds.STAGE, jobs, order if order and order["path"] == path else None)
+            yield from _items(stage.taken, Holds.STAGE, jobs)
     for run in snapshot.runs.values():
         for map_plan in run.submission.map_plans:
-            waiting, ids = map_plan.jobs & run.unrecorded, map_plan.file
-            for path in map_plan.paths():
-                yield Item(path, Holds.RESULTS, waiting, ids if ids and ids["path"] == path else None)
-    yield from _files(state.histories, Holds.EXTRA, IdSet())
+            yield from _items(map_plan, Holds.RESULTS, map_plan.jobs & run.unrecorded)
 
 
 def _of_map(map_: Map, done: IdSet) -> Iterator[Item]:
     for part in map_.parts:
-        for axis in part.axes:
-            yield from _of_axis(axis, part.jobs & map_.all_jobs)
+        yield from _items(part, Holds.ARGUMENTS, part.jobs & map_.all_jobs)
     for index in map_.groups:
-        yield from _files((index.index, *index.files), Holds.ARGUMENTS, index.jobs)
-        yield from (Item(object_path(name), Holds.ARGUMENTS, index.jobs) for name in index.objects)
-    for axis in (axis for description in map_.descriptions for axis in description.axes):
-        yield from (replace(item, holds=Holds.EXTRA) for item in _of_axis(axis, IdSet()))
+        yield from _items(index, Holds.ARGUMENTS, index.jobs)
     for version in map_.versions.values():
-        jobs = map_.jobs - done if version.id == map_.version else IdSet()
-        yield from (Item(path, Holds.CODE, jobs, version=version.id) for path in version.paths())
-    yield from _files([map_.tracked.index] if map_.tracked else [], Holds.TRACKING, map_.jobs)
-    yield from _files([known.order for known in map_.inputs.values() if known.order], Holds.EXTRA, IdSet())
+        jobs = map_.jobs - done if version.id == map_.version else NO_IDS
+        yield from (replace(item, version=version.id) for item in _items(version, Holds.CODE, jobs))
+    if map_.tracked:
+        yield from _items(map_.tracked, Holds.TRACKING, map_.jobs)
 
 
-def _of_axis(axis: Axis, jobs: IdSet) -> Iterator[Item]:
-    yield from _files(axis.files, Holds.ARGUMENTS, jobs)
-    yield from (Item(object_path(name), Holds.ARGUMENTS, jobs) for name in axis.objects)
-
-
-def _files(refs: Iterable[FileRef], holds: Holds, jobs: IdSet) -> Iterator[Item]:
-    return (Item(ref["path"], holds, jobs, ref) for ref in refs)
+def _items(record: object, holds: Holds, jobs: IdSet) -> Iterator[Item]:
+    return (Item(path, holds, jobs, ref) for path, ref in files_of(record))

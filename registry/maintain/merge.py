@@ -27,6 +27,7 @@ from registry.store.files import random_name
 from registry.store.ids import IdSet
 from registry.store.locations import open_files
 from registry.store.maps import Axis, Description, Map, Part, Tracked
+from registry.store.needed import paths_of
 from registry.store.result_files import jobs_of, result_files_within
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
@@ -139,7 +140,7 @@ class _Merger:
         return replace(axis, files=tuple(refs))
 
     def _bring_objects(self, commit: Commit) -> None:
-        for path in commit.paths():
+        for path in paths_of(commit):
             if path.startswith("objects/") and path not in self._brought:
                 self._store.files.receive(path, Item(path, Holds.EXTRA, IdSet()).blocks(self._other.files), atomic=True)
                 self._brought.add(path)

@@ -92,7 +92,7 @@ def _problem(files: Files, path: str, read: Callable[[], object]) -> str:
         with files.needed(path):
             read()
     except DamageError as error:
-        return str(error).removeprefix(f"{files.where(path)} ").partition(". Run ")[0]
+        return error.problem
     return ""
 
 

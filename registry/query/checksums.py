@@ -2,6 +2,7 @@
 
 Each page's header has the CRC-32 of its body, and CRCs of parts combine into that of the whole. So for a page that is
 not read, the recorded CRC stands in for its bytes. Headers and footer are always read, and so are checked too.
+Arrow's own check of pages would not do: it covers neither, and one wrong bit there can change an answer.
 """
 
 import functools

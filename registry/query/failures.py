@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from registry.base.errors import IncompleteError
+from registry.base.terminal import cut_short
 from registry.base.units import show_count
 from registry.store.files import Files, side_by_side
 from registry.store.ids import IdSet
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _LONGEST_VALUE = 80
+_PARTIAL = "partial=True reads only the jobs that are done"
 _STDERR_IN_A_LINE = 200  # characters
 
 
@@ -111,12 +113,12 @@ def show_arguments(files: Files, snapshot: Snapshot, job_id: int) -> str:
         if plain and (tag := next(iter(plain))).startswith("array:"):
             plain = {"list:int": plain[tag]}  # NumPy need not be installed to look
         value = repr(decode(plain, 1, str)[0]) if plain else _pickled(cells[name])
-        words.append(f"{name}={value if len(value) <= _LONGEST_VALUE else value[: _LONGEST_VALUE - 1] + '…'}")
+        words.append(f"{name}={cut_short(value, _LONGEST_VALUE)}")
     return ", ".join(words)
 
 
 def _pickled(cells: Mapping[str, "pa.Array"]) -> str:
-    from registry.values.pickle_text import blob_text
+    from registry.values.readable import blob_text
 
     data = cells["pickle"][0].as_py() if "pickle" in cells else None
     return "a value of over 256 MB" if data is None else blob_text(data)
@@ -132,14 +134,14 @@ def errors_table(found: list[Cause]) -> "pa.Table":
     return arrays.table_of(columns | {"arguments": arrays.texts([cause.arguments for cause in found])})
 
 
-def incomplete(files: Files, snapshot: Snapshot, jobs: IdSet) -> IncompleteError:
+def incomplete(files: Files, snapshot: Snapshot, jobs: IdSet, instead: str = _PARTIAL) -> IncompleteError:
     counts = {state: len(snapshot.in_state(state) & jobs) for state in STATES if state != "done"}
     listed = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     lines = [f"{sum(counts.values()):,} of {show_count(len(jobs), 'job')} are not done: {listed}."]
     for cause in causes(files, snapshot, jobs, 1):
         lines += [f"The commonest failure: {cause}", *([cause.traceback.rstrip()] if cause.traceback else [])]
     way_out = "errors() lists the failures, submit() runs them again" if counts["failed"] else "submit() runs them"
-    return IncompleteError("\n".join([*lines, f"{way_out}, and partial=True reads only the jobs that are done."]))
+    return IncompleteError("\n".join([*lines, f"{way_out}, and {instead}."]))
 
 
 def not_done(files: Files, snapshot: Snapshot, job_id: int) -> IncompleteError:

@@ -218,7 +218,8 @@ class Session:
             hint = self.refusals.get("") or suggest(unknown[1], self.columns)
             if unknown[1].startswith("job_") and "job_state" not in self.columns:
                 hint += " How a job ran is in the table `jobs`, as in SELECT avg(job_seconds) FROM jobs."
-            return QueryError(f"There is no column{' or table' * ('table' in unknown[0][:16])} {unknown[1]!r}. {hint}")
+            kind = "column or table" if unknown[0].startswith("Referenced table") else "column"
+            return QueryError(f"There is no {kind} {unknown[1]!r}. {hint}")
         if unknown := re.search(r'Table with name "?(.+?)"? does not exist', message):
             return QueryError(f"There is no table {unknown[1]!r}. {self.table_hint(unknown[1])}".rstrip())
         return QueryError(f"The query failed. {message}")

@@ -1,4 +1,4 @@
-"""The kinds of commit. Each applies itself to the state, and lists the files that it names.
+"""The kinds of commit. Each applies itself to the state.
 
 A new kind is a frozen dataclass that derives from `Commit`. Its fields are the format: see docs/format.md.
 """
@@ -12,6 +12,7 @@ from registry.store.documents import build, given_fields
 from registry.store.files import FileRef
 from registry.store.ids import NO_IDS, IdSet
 from registry.store.maps import Description, GroupIndex, Input, Map, Part, Tracked, Version
+from registry.store.needed import paths_of
 from registry.store.notes import Note, notes_without
 from registry.store.result_files import ResultFile, jobs_of
 from registry.store.stages import Stage, Taken
@@ -39,13 +40,9 @@ class Commit:
         """`state` has this commit's number already."""
         raise NotImplementedError
 
-    def paths(self) -> Iterator[str]:
-        """The files that it brings into the state. `clean` deletes what neither a commit nor the state lists."""
-        return iter(())
-
     def new_paths(self) -> Iterator[str]:
-        """Those whose names may not be on disk yet. The log sees to that before it publishes the commit."""
-        return self.paths()
+        """Its files whose names may not be on disk yet. The log sees to that before it publishes the commit."""
+        return paths_of(self)
 
     def after(self, state: State) -> State:
         format_, features = max(state.format, self.format), tuple(dict.fromkeys(state.features + self.features))
@@ -121,11 +118,6 @@ class MapCommit(Commit):
         added = (self.reset, self.versions, self.part, self.groups, self.input, self.description, self.tracked)
         return any(added) or self.version != map_.version
 
-    def paths(self) -> Iterator[str]:
-        for record in (*self.versions, self.part, *self.groups, self.input, self.description, self.tracked):
-            if record:
-                yield from record.paths()
-
 
 @dataclass(frozen=True)
 class SubmitCommit(Commit):
@@ -135,9 +127,6 @@ class SubmitCommit(Commit):
 
     def apply(self, state: State) -> State:
         return state.holding(self.stages, None).revoked(self.submission.owned).with_submission(self.submission)
-
-    def paths(self) -> Iterator[str]:
-        return self.submission.paths()
 
     def new_paths(self) -> Iterator[str]:
         return (plan.file["path"] for plan in self.submission.map_plans if plan.file)
@@ -191,12 +180,6 @@ class CloseCommit(Commit):
             maybe_started=state.maybe_started | self.maybe_started,
             histories=state.histories + ((self.history,) if self.history else ()),
         )
-
-    def paths(self) -> Iterator[str]:
-        for result_file in self.result_files:
-            yield from result_file.paths()
-        if self.history:
-            yield self.history["path"]
 
     def new_paths(self) -> Iterator[str]:
         return iter([self.history["path"]] if self.history else [])
@@ -263,11 +246,6 @@ class SyncCommit(Commit):
             histories=state.histories if self.histories is None else self.histories,
         )
 
-    def paths(self) -> Iterator[str]:
-        for result_file in self.result_files:
-            yield from result_file.paths()
-        yield from (ref["path"] for ref in self.histories or ())
-
 
 @dataclass(frozen=True)
 class MergeCommit(SyncCommit):
@@ -290,9 +268,9 @@ class RepairCommit(Commit):
         maps = {
             number: replace(
                 map_,
-                inputs={digest: known for digest, known in map_.inputs.items() if gone.isdisjoint(known.paths())},
-                descriptions=tuple(each for each in map_.descriptions if gone.isdisjoint(each.paths())),
-                tracked=map_.tracked if map_.tracked and gone.isdisjoint(map_.tracked.paths()) else None,
+                inputs={digest: known for digest, known in map_.inputs.items() if gone.isdisjoint(paths_of(known))},
+                descriptions=tuple(each for each in map_.descriptions if gone.isdisjoint(paths_of(each))),
+                tracked=map_.tracked if map_.tracked and gone.isdisjoint(paths_of(map_.tracked)) else None,
                 versions={
                     key: replace(version, stamp="", code={}) if key in self.versions else version
                     for key, version in map_.versions.items()
@@ -318,11 +296,11 @@ class CleanCommit(Commit):
 
 def _stage_without(stage: Stage, gone: set[str]) -> Stage:
     """Its rows will be taken again; and without its digest, the next `map` call stores the recipe again."""
-    if stage.taken and not gone.isdisjoint(stage.taken.paths()):
+    if stage.taken and not gone.isdisjoint(paths_of(stage.taken)):
         # The digests stay, or its const tables would look changed, and its jobs would be reset.
         const = {name: replace(table, objects=()) for name, table in stage.taken.const.items()}
         stage = replace(stage, taken=Taken("", Input(stage.taken.rows.jobs), const) if const else None)
-    return stage if gone.isdisjoint(stage.recipe.paths()) else replace(stage, recipe=replace(stage.recipe, digest=""))
+    return stage if gone.isdisjoint(paths_of(stage.recipe)) else replace(stage, recipe=replace(stage.recipe, digest=""))
 
 
 def _inputs_without(map_: Map, jobs: IdSet) -> dict[str, Input]:

@@ -15,6 +15,7 @@ from registry.store.commits import CleanCommit, Commit, UpgradeCommit, commit_fr
 from registry.store.documents import document, parse_document
 from registry.store.files import Files, random_name, read_end, side_by_side
 from registry.store.marker import FORMAT, Marker
+from registry.store.needed import paths_of
 from registry.store.state import State
 
 T = TypeVar("T")
@@ -147,7 +148,7 @@ class Log:
 
     def _check_not_cleaned(self, commit: Commit, since: int) -> None:
         for number, deleted in list(self._cleans.items()):
-            if number > since and not deleted.isdisjoint(commit.paths()):
+            if number > since and not deleted.isdisjoint(paths_of(commit)):
                 raise RegistryError("A `clean` with a short grace period deleted this call's files. Run it again.")
 
     def _read_commit(self, number: int) -> Commit:

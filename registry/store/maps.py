@@ -1,13 +1,11 @@
 """A map, as the log holds it. The fields are the format: see docs/format.md."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from registry.store.files import FileRef
 from registry.store.ids import NO_IDS, IdSet
-from registry.store.objects import object_path
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,6 @@ class Axis:
     heavy: tuple[str, ...] = ()  # columns too large to repeat beside the results
     row_bytes: int = 8
     objects: tuple[str, ...] = ()
-
-    def paths(self) -> Iterator[str]:
-        yield from (ref["path"] for ref in self.files)
-        yield from map(object_path, self.objects)
 
 
 @dataclass(frozen=True)
@@ -51,10 +45,6 @@ class Part:
             strides.insert(0, strides[0] * axis.rows)
         return strides
 
-    def paths(self) -> Iterator[str]:
-        for axis in self.axes:
-            yield from axis.paths()
-
 
 @dataclass(frozen=True)
 class Version:
@@ -71,8 +61,9 @@ class Version:
     batch: int = 0  # the most rows in one call: 0 for single calls, and -1 to size batches by time and memory
     for_executor: bool = False  # results keep the types of NumPy's scalars, and none waits for a later call
 
-    def paths(self) -> Iterator[str]:
-        yield from map(object_path, self.code.get("objects", ()))
+    @property
+    def objects(self) -> list[str]:
+        return list(self.code.get("objects", ()))
 
 
 @dataclass(frozen=True)
@@ -81,10 +72,6 @@ class Input:
 
     jobs: IdSet
     order: FileRef | None = None
-
-    def paths(self) -> Iterator[str]:
-        if self.order:
-            yield self.order["path"]
 
 
 @dataclass(frozen=True)
@@ -96,10 +83,6 @@ class GroupIndex:
     files: tuple[FileRef, ...]
     objects: tuple[str, ...] = ()
 
-    def paths(self) -> Iterator[str]:
-        yield from (ref["path"] for ref in (self.index, *self.files))
-        yield from map(object_path, self.objects)
-
 
 @dataclass(frozen=True)
 class Description:
@@ -108,10 +91,6 @@ class Description:
     jobs: IdSet
     axes: tuple[Axis, ...]
 
-    def paths(self) -> Iterator[str]:
-        for axis in self.axes:
-            yield from axis.paths()
-
 
 @dataclass(frozen=True)
 class Tracked:
@@ -119,9 +98,6 @@ class Tracked:
 
     arguments: tuple[str, ...]
     index: FileRef
-
-    def paths(self) -> Iterator[str]:
-        yield self.index["path"]
 
 
 @dataclass(frozen=True)
@@ -149,10 +125,3 @@ class Map:
             return ()
         start = bisect_right(self.parts, jobs.start, key=lambda part: part.first + part.count)
         return self.parts[start : bisect_left(self.parts, jobs.stop, key=lambda part: part.first)]
-
-    def paths(self) -> Iterator[str]:
-        for records in (self.versions.values(), self.parts, self.inputs.values(), self.groups, self.descriptions):
-            for record in records:
-                yield from record.paths()
-        if self.tracked:
-            yield from self.tracked.paths()

@@ -1,11 +1,10 @@
 """A file of outcomes, as the log and the steps hold it. The fields are the format: see docs/format.md."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from registry.store.files import FileRef
 from registry.store.ids import NO_IDS, IdSet
-from registry.store.objects import object_path
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,6 @@ class ResultFile:
             changed_consts=tuple(dict.fromkeys(self.changed_consts + later.changed_consts)),
             has_warnings_recorded=self.has_warnings_recorded and later.has_warnings_recorded,
         )
-
-    def paths(self) -> Iterator[str]:
-        yield self.file["path"]
-        yield from map(object_path, self.objects)
 
 
 def result_files_within(result_files: Iterable[ResultFile], jobs: IdSet) -> tuple[ResultFile, ...]:

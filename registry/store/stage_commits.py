@@ -1,6 +1,5 @@
 """The commits that define a stage, hold its submit, and give it its rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from registry.store.commits import CancelCommit, Commit, MapCommit
@@ -21,10 +20,6 @@ class StageCommit(MapCommit):
         stage = replace(stage, recipe=self.recipe) if stage else Stage(self.recipe)
         return replace(super().apply(state), stages=state.stages | {self.name: stage})
 
-    def paths(self) -> Iterator[str]:
-        yield from super().paths()
-        yield from self.recipe.paths()
-
 
 @dataclass(frozen=True)
 class RowsCommit(MapCommit):
@@ -41,10 +36,6 @@ class RowsCommit(MapCommit):
         map_, jobs = state.maps[self.map], self.taken.rows.jobs
         state = state.with_map(replace(map_, arguments=self.arguments, jobs=jobs, aside=map_.all_jobs - jobs))
         return replace(state, stages=state.stages | {self.name: replace(state.stages[self.name], taken=self.taken)})
-
-    def paths(self) -> Iterator[str]:
-        yield from super().paths()
-        yield from self.taken.paths()
 
 
 @dataclass(frozen=True)

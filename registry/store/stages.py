@@ -1,12 +1,10 @@
 """A stage, as the log holds it. The fields are the format: see docs/format.md."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from registry.store.ids import NO_IDS, IdSet
 from registry.store.maps import Axis, Input
-from registry.store.objects import object_path
 
 
 @dataclass(frozen=True)
@@ -57,13 +55,6 @@ class Recipe:
     def above(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for query in self.queries for name in query.above))
 
-    def paths(self) -> Iterator[str]:
-        for axis in self.axes:
-            if axis.rows:
-                yield from axis.rows.paths()
-        if self.rows:
-            yield from self.rows.paths()
-
 
 @dataclass(frozen=True)
 class ConstTable:
@@ -78,10 +69,6 @@ class Taken:
     read: str  # a digest of the recipe and of what its queries read; empty after a remove or a repair
     rows: Input
     const: dict[str, ConstTable] = field(default_factory=dict)
-
-    def paths(self) -> Iterator[str]:
-        yield from self.rows.paths()
-        yield from (object_path(name) for table in self.const.values() for name in table.objects)
 
 
 @dataclass(frozen=True)
@@ -101,8 +88,3 @@ class Stage:
     recipe: Recipe
     taken: Taken | None = None
     held: Held | None = None
-
-    def paths(self) -> Iterator[str]:
-        yield from self.recipe.paths()
-        if self.taken:
-            yield from self.taken.paths()

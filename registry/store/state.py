@@ -1,6 +1,6 @@
 """What the commits add up to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -97,13 +97,6 @@ class State:
         """Whether a file is in the folder that one of its jobs has now."""
         place = layout.parse_job_dir(path)
         return place is not None and place[0] in self.all_jobs and self.epoch(place[0]) == place[1]
-
-    def paths(self) -> Iterator[str]:
-        """Every file that it names. `clean` deletes the others, but for those in the folders of open runs."""
-        for records in (self.maps.values(), self.stages.values(), self.submissions.values(), self.result_files):
-            for record in records:
-                yield from record.paths()
-        yield from (ref["path"] for ref in self.histories)
 
     def with_map(self, map_: Map) -> "State":
         return replace(self, maps=self.maps | {map_.number: map_})

@@ -1,7 +1,6 @@
 """A submission, as the log holds it. The fields are the format: see docs/format.md."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,11 +24,6 @@ class MapPlan:
     size: int = 0
     bounds: tuple[int, ...] = ()
     file: FileRef | None = None
-
-    def paths(self) -> Iterator[str]:
-        yield from self.version.paths()
-        if self.file:
-            yield self.file["path"]
 
 
 @dataclass(frozen=True)
@@ -111,10 +105,6 @@ class Submission:
     @property
     def chunks(self) -> int:
         return sum(map_plan.chunks for map_plan in self.map_plans)
-
-    def paths(self) -> Iterator[str]:
-        for plan in self.map_plans:
-            yield from plan.paths()
 
 
 @dataclass(frozen=True)

@@ -70,14 +70,6 @@ def binaries(values: Sequence[bytes], kind: pa.DataType | None = None) -> pa.Arr
     return pa.Array.from_buffers(kind or pa.binary(), len(values), buffers)
 
 
-def cut(data: bytearray, width: int) -> pa.Array:
-    """Binary values of one length."""
-    if len(data) > BATCH_BYTES and len(data) > width:
-        raise BatchTooBig
-    offsets = _packed("i", pa.int32(), range(0, len(data) + 1, width))
-    return pa.Array.from_buffers(pa.binary(), len(data) // width, [None, offsets.buffers()[1], pa.py_buffer(data)])
-
-
 def texts(values: Sequence[str]) -> pa.Array:
     offsets, joined = _offsets(values), "".join(values)
     if not joined.isascii():

@@ -8,7 +8,7 @@ import pickle
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
@@ -37,7 +37,6 @@ from registry.values.tags import (
 __all__ = ["ATOMS", "PLAIN_TAGS", "Cell", "CellWriter", "from_numpy", "plain_scalar"]
 
 _WIDEST_ROW = 64  # for work by the slot to beat work by the row
-_PICKLED_NUMBERS = {int: (pickle.LONG1 + b"\x08", "<{}q"), float: (pickle.BINFLOAT, ">{}d")}
 
 
 class Cell(dict[str, Any]):
@@ -147,7 +146,8 @@ class CellWriter:
             slots = [items[slot::width] for slot in range(width)]
             if all(len(set(map(type, s))) == 1 and (type(s[0]) is float or max(map(abs, s)) <= 2**53) for s in slots):
                 shown = arrays.lists(values, arrays.floats(items))
-                return {f"{kind.__name__}:float": shown, EXACT: _pickled_rows(slots, kind)}
+                exact = arrays.binaries(list(map(pickle.dumps, values, repeat(5))))
+                return {f"{kind.__name__}:float": shown, EXACT: exact}
         return None
 
 
@@ -163,17 +163,3 @@ def _dumps(value: Any) -> bytes:
     from registry.freezing.pickles import dumps
 
     return dumps(value)
-
-
-def _pickled_rows(slots: list[list[Any]], kind: type) -> pa.Array:
-    """A pickle for each row of ints and floats. All have one layout, so they are filled in a slot at a time."""
-    count, forms = len(slots[0]), [_PICKLED_NUMBERS[type(slot[0])] for slot in slots]
-    row = pickle.MARK + b"".join(opcode + bytes(8) for opcode, _ in forms)
-    row += (pickle.TUPLE if kind is tuple else pickle.LIST) + pickle.STOP
-    data, offset = bytearray(row * count), len(pickle.MARK)
-    for slot, (opcode, layout) in zip(slots, forms, strict=True):
-        packed, offset = struct.pack(layout.format(count), *slot), offset + len(opcode)
-        for byte in range(8):
-            data[offset + byte :: len(row)] = packed[byte::8]
-        offset += 8
-    return arrays.cut(data, len(row))

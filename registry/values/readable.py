@@ -2,11 +2,35 @@
 
 from typing import Any
 
-from registry.values.labels import label_of
+from registry.base.terminal import cut_short
+from registry.base.units import show_bytes
+from registry.values.data_pickles import HasObjects, load_data
+from registry.values.labels import LONGEST, label_of, stored_label
 from registry.values.members import CLASS, DIGEST
-from registry.values.pickle_text import blob_text, is_pickle
 
 _MOST_ITEMS = 60
+_LARGEST_LOADED = 1 << 20  # bytes of a pickle that is loaded only to be shown
+
+
+def is_pickle(value: object) -> bool:
+    """Whether it begins as ours do."""
+    return type(value) is bytes and value.startswith(b"\x80\x05")
+
+
+def blob_text(data: bytes) -> str:
+    """For any BLOB that a query gives. It runs no code."""
+    if is_pickle(data):
+        label = stored_label(data)
+        if label:
+            return label
+        size = f"a value of {show_bytes(len(data))}"
+        try:
+            return label_of(load_data(data)) if len(data) <= _LARGEST_LOADED else size
+        except HasObjects:
+            return size
+        except Exception:  # bytes that only begin as a pickle does
+            pass
+    return cut_short(repr(data[:LONGEST]), LONGEST)
 
 
 def readable(value: Any) -> str:

@@ -215,7 +215,7 @@ def test_an_upgrade_that_is_killed_at_any_step_is_finished_by_the_next_write(fin
 def assert_finished_once(reg, study):
     """Job 0 was flushed before the upgrade, and job 1 was being called."""
     assert counts(reg["fit"].wait()) == {"done": 4}, reg.errors()
-    assert reg["fit"].reduce("x, count(*) AS n", by="x").to_pylist() == [{"x": x, "n": 1} for x in range(4)]
+    assert reg["fit"].reduce("count(*) AS n", by="x").to_pylist() == [{"x": x, "n": 1} for x in range(4)]
     assert calls()[0] == 1
     check = "print([row['fit'].twice() for row in list(reg['fit'].results())[1:]], reg.verify().ok)"
     assert run_python(study, check).stdout == "[2, 4, 6] True\n"

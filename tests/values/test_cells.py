@@ -18,7 +18,7 @@ from registry.values.carrying import as_argument
 from registry.values.cells import CellWriter
 from registry.values.decode import decode
 from registry.values.identity import encoding, identity
-from registry.values.pickle_text import blob_text
+from registry.values.readable import blob_text
 
 
 class Opt(enum.Enum):
@@ -76,27 +76,27 @@ def test_a_result_whose_parts_are_shared_without_end_is_stored():
 
 
 @pytest.mark.parametrize(
-    ("value", "label", "without_label"),
+    ("value", "label"),
     [
-        ({"lr": 0.1, "on": [True, None], "s": {1}}, "{'lr': 0.1, 'on': [True, None], 's': {1}}", None),
-        (Opt.SGD, "Opt.SGD", "Opt("),
-        (relu, "relu", None),
-        (np.sqrt, "sqrt", None),
-        (Config, "Config", None),
-        (Config(0.1), "Config(lr=0.1, opt=Opt.SGD)", "Config(lr=0.1, opt=Opt"),
-        (Point(1, 2), "Point(x=1, y=2)", "Point(1, 2)"),
-        (functools.partial(relu, x=2), "partial(relu, x=2)", "partial(relu"),
-        (np.eye(2), "ndarray(2 x 2)", None),
-        (Fraction(1, 3), "Fraction(1, 3)", None),
-        (containing_itself(), "{'n': 1, 'self': {'n': 1, 'self': {", None),
-        ({str(n): n for n in range(5000)}, "{'0': 0, '1': 1, ", None),
+        ({"lr": 0.1, "on": [True, None], "s": {1}}, "{'lr': 0.1, 'on': [True, None], 's': {1}}"),
+        (Opt.SGD, "Opt.SGD"),
+        (relu, "relu"),
+        (np.sqrt, "sqrt"),
+        (Config, "Config"),
+        (Config(0.1), "Config(lr=0.1, opt=Opt.SGD)"),
+        (Point(1, 2), "Point(x=1, y=2)"),
+        (functools.partial(relu, x=2), "partial(relu, x=2)"),
+        (np.eye(2), "ndarray(2 x 2)"),
+        (Fraction(1, 3), "Fraction(1, 3)"),
+        (containing_itself(), "{'n': 1, 'self': {'n': 1, 'self': {"),
+        ({str(n): n for n in range(5000)}, "{'0': 0, '1': 1, "),
     ],
 )
-def test_a_pickle_shows_as_its_value(value, label, without_label):
+def test_a_pickle_shows_as_its_value(value, label):
     data = CellWriter(str).cell(value)["pickle"]
     assert type(pickle.loads(data)) is type(value)
     assert blob_text(data).startswith(label)
-    assert blob_text(dumps(value)).startswith(without_label or label)
+    assert blob_text(dumps(value)).startswith(label if type(value) is dict else "a value of ")  # as in format 1
     assert len(blob_text(data)) <= 120
 
 

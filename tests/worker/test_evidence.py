@@ -71,5 +71,7 @@ def test_a_small_exception_is_kept_whole(reg):
     plain, own, unpicklable, large = failures_of(reg._store.files, snapshot.result_files, snapshot.failed)
     assert repr(pickle.loads(plain.exception)) == "KeyError('a', 1)"
     assert repr(pickle.loads(own.exception)) == "Detailed({'at': 2})"
-    assert (unpicklable.exception, large.exception, large.job_id, large.kind) == (None, None, 3, "exception")
+    assert repr(pickle.loads(unpicklable.exception)).startswith("ValueError(<unlocked _thread.lock")
+    assert type(pickle.loads(large.exception)) is ValueError and len(large.exception) < 1 << 16
+    assert (large.job_id, large.kind) == (3, "exception")
     assert "in raises" in plain.traceback

@@ -4,7 +4,6 @@ Calls are made in bursts. The clock, the output and the memory are looked at bet
 handed to the supervisor every few bursts.
 """
 
-import atexit
 import faulthandler
 import math
 import os
@@ -17,6 +16,7 @@ from typing import NoReturn
 from registry.base import secrets
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, StorageError
+from registry.base.internals import run_exit_functions
 from registry.freezing.thaw import apply_script_settings, check_python, thaw
 from registry.store.locations import open_files
 from registry.store.objects import Objects
@@ -53,7 +53,7 @@ def serve(channel: Channel, shared: SharedMemory, setup: Setup) -> NoReturn:
     except BaseException as error:
         text = str(error) if isinstance(error, RegistryError) else secrets.hide(traceback.format_exc())
         channel.send(GaveUp(text, error.errno if isinstance(error, StorageError) else None))
-    atexit._run_exitfuncs()
+    run_exit_functions()
     os._exit(0)
 
 
