@@ -22,11 +22,10 @@ from registry.adapters.rounds import Calls, Rounds
 from registry.base import secrets
 from registry.base.config import load_config
 from registry.base.internals import before_threads_are_joined
-from registry.dispatch.pools import WarmWorkers
 from registry.dispatch.request import make_request
-from registry.dispatch.watch import Watch
 from registry.freezing.live_code import Check, Moment
-from registry.store.store import Store
+from registry.supervise.driver import Driver
+from registry.supervise.pools import WarmWorkers
 from registry.values.identity import python_scalar
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
@@ -51,16 +50,17 @@ os.register_at_fork(after_in_child=_open.clear)
 
 
 class RegistryExecutor(Executor):
-    def __init__(self, store: Store, watch: Watch, workers: int | None, submit_options: Mapping[str, Any]) -> None:
+    def __init__(self, driver: Driver, workers: int | None, submit_options: Mapping[str, Any]) -> None:
+        store = driver.store
         options = {name: value for name, value in submit_options.items() if value is not None}
         make_request(load_config(), {**options, "workers": workers})  # a wrong option is refused here, and not later
-        warm = WarmWorkers(store, watch, workers, options.pop("backend", None), options.pop("resources", None))
+        warm = WarmWorkers(driver, workers, options.pop("backend", None), options.pop("resources", None))
         self._max_workers = warm.slots  # other libraries read this from the standard executors
         objects = StoredOnce(store.objects)
         self._codes, self._values = Codes(objects, store), CallValues(objects)
         self._lock = threading.RLock()  # for those two
         self._is_shut_down = False
-        self._rounds = Rounds(store, watch, warm, options)
+        self._rounds = Rounds(driver, warm, options)
         _open.add(self._rounds)
         weakref.finalize(self, self._rounds.close).atexit = False
 

@@ -20,8 +20,6 @@ from registry.base.errors import RegistryError
 from registry.define.call_rows import CallRows
 from registry.define.mapping import MapCall
 from registry.dispatch import submitting
-from registry.dispatch.pools import WarmWorkers
-from registry.dispatch.watch import Watch
 from registry.freezing import pickles
 from registry.inputs.arguments import ArgumentSource
 from registry.query.stream import stream_results
@@ -31,7 +29,9 @@ from registry.store.notes import noted
 from registry.store.parquet import read_parquet
 from registry.store.records import StoredFailure, failures_of
 from registry.store.snapshot import Snapshot
-from registry.store.store import Store
+from registry.supervise.driver import Driver
+from registry.supervise.pacing import Pacer
+from registry.supervise.pools import WarmWorkers
 from registry.worker.messages import MOST_SINGLY
 
 _GATHER_SECONDS = 0.001
@@ -106,14 +106,14 @@ class RemoteTraceback(Exception):
 
 
 class Rounds:
-    def __init__(self, store: Store, watch: Watch, workers: WarmWorkers, options: Mapping[str, Any]) -> None:
-        self._store, self._watch, self._workers, self._options = store, watch, workers, options
+    def __init__(self, driver: Driver, workers: WarmWorkers, options: Mapping[str, Any]) -> None:
+        self._store, self._driver, self._workers, self._options = driver.store, driver, workers, options
         self._config: Config = load_config()
         self._changed = threading.Condition()
         self._waiting: deque[Calls] = deque()
         self._is_closing = self._is_abandoned = self._has_workers = False
         self._sent: list[_Gathered] = []
-        self.repeats = Repeats(store)
+        self.repeats = Repeats(driver.store)
         self._ended: deque[tuple[float, int]] = deque()  # when, and how many calls
         self._front_since: dict[int, float] = {}  # for the first unfinished job of each chunk with more behind it
         self._is_holding_back = False
@@ -145,10 +145,10 @@ class Rounds:
         self._is_abandoned = True
 
     def _run(self) -> None:
-        pause, news = 0.0, time.monotonic()
+        pacer = Pacer(most=1, yields=True)
         try:
-            while self._await_work(pause):
-                began = time.monotonic()
+            while self._await_work(pacer.pause):
+                has_news = False
                 try:
                     if self._is_abandoned and self._sent:
                         raise RegistryError(
@@ -156,17 +156,16 @@ class Rounds:
                         )
                     if gathered := self._gather():
                         self._hand_over(gathered)
-                        news = began = time.monotonic()
+                        has_news = True
+                    pacer.begin_tick()
                     if self._sent and self._deliver():
-                        news = time.monotonic()
+                        has_news = True
                 except BaseException as error:  # nobody else would tell these futures
                     sent, self._sent = self._sent, []
                     for each in sent:
                         each.fail(dict.fromkeys(each.left, error))
                 self._sent = [each for each in self._sent if each.left]
-                # Longer when little happens or a look is dear, so that watching takes little from the workers.
-                now = time.monotonic()
-                pause = min(1, max(0.002, (now - news) / 10, min(3 * (now - began), 0.05)))
+                pacer.end_tick(has_news=has_news)
         finally:
             self._workers.release()
 
@@ -269,12 +268,13 @@ class Rounds:
         options = {"flush_interval": _FLUSH_SECONDS, **self._options}
         if not {"chunks", "chunk_size"} & options.keys():
             options["chunks"] = 2 * self._workers.slots
-        submitting.hand_over(self._store, self._watch, self._config, jobs, self._workers.request(self._config, options))
+        request = self._workers.request(self._config, options)
+        submitting.hand_over(self._store, self._driver.watch, self._config, jobs, request)
 
     def _deliver(self) -> bool:
         """Whether any call has ended."""
         left = IdSet.union(each.left for each in self._sent)
-        observation = self._watch.tend(left, eager=False)
+        observation, _ = self._driver.tick(left)
         snapshot = observation.snapshot
         ended = left - snapshot.pending
         if not observation.is_over:  # a job that only looks lost may yet get another worker

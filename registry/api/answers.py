@@ -60,7 +60,7 @@ class Answers(Running):
 
         with self._session() as session:
             parsed = Condition(session, condition, params, tables)
-            snapshot = self._complete(parsed, with_results=False) or self._watch.look(self._ids).snapshot
+            snapshot = self._complete(parsed, with_results=False) or self._driver.look(self._ids).snapshot
             # From the whole registry, the jobs of a stale stage can be picked too: resetting them may unblock it.
             jobs = self._ids_in(snapshot.state) if self._is_whole else self._known(snapshot)
             matching, unjudged = parsed.jobs(self._views(session, snapshot, jobs))
@@ -101,7 +101,9 @@ class Answers(Running):
                 self._require_judged()
             snapshot = None if partial else self._complete(prepared, with_results="results" in prepared.tables)
             if snapshot is None:
-                snapshot = self._watch.look(self._ids).snapshot if "jobs" in prepared.tables else self._store.snapshot()
+                snapshot = (
+                    self._driver.look(self._ids).snapshot if "jobs" in prepared.tables else self._store.snapshot()
+                )
                 self._check_known(snapshot, [map_.name for map_ in prepared.maps_read(snapshot.state)])
             if "results" in prepared.tables:
                 self._before_answer(snapshot)
@@ -184,7 +186,7 @@ class Answers(Running):
         """A DuckDB connection with the tables `results` and `jobs` as they are now. It does not wait."""
         from registry.query.session import Session
 
-        snapshot = self._watch.look(self._ids).snapshot
+        snapshot = self._driver.look(self._ids).snapshot
         jobs = self._known(snapshot)
         session = Session(self._store.files, load_config(), is_lent=True)
         views = self._views(session, snapshot, jobs)
@@ -197,5 +199,5 @@ class Answers(Running):
         """The failed and lost jobs, grouped by cause, each with a count and an example."""
         from registry.values.table import Table
 
-        snapshot = self._watch.look(self._ids).snapshot
+        snapshot = self._driver.look(self._ids).snapshot
         return Table(failures.errors_table(failures.causes(self._store.files, snapshot, self._among(snapshot))))

@@ -6,7 +6,6 @@ from typing import Any
 from registry.api.scope import Scope
 from registry.api.selection import Selection
 from registry.base.units import show_count
-from registry.dispatch import stopping
 from registry.store.commits import RemoveCommit, ResetCommit
 from registry.store.ids import IdSet
 from registry.store.stage_states import stage_states
@@ -32,7 +31,7 @@ class Jobs(Selection):
         followed: Mapping[str, str] | None = None,
         is_whole: bool = False,
     ):
-        self._store, self._watch = parent._store, parent._watch
+        self._store, self._driver = parent._store, parent._driver
         self._fixed, self._followed, self._is_whole = ids, followed or {}, is_whole
         self._map_names, self._ordered = map_names, order
 
@@ -72,7 +71,7 @@ class Jobs(Selection):
             jobs = self._with_aside(state)
             return ResetCommit(jobs) if jobs else None, jobs
 
-        stopping.stop_workers(self._store, *self._store.log.transact(decide))
+        self._driver.stop(*self._store.log.transact(decide))
 
     def remove(self) -> None:
         """Take these jobs, and their results, out of the registry. A whole stage goes with its set-aside rows."""
@@ -82,7 +81,7 @@ class Jobs(Selection):
             jobs, stages = self._with_aside(state), tuple(name for name in self._followed if name in state.stages)
             return RemoveCommit(jobs, stages) if jobs or stages else None, jobs
 
-        stopping.stop_workers(self._store, *self._store.log.transact(decide))
+        self._driver.stop(*self._store.log.transact(decide))
 
     def _with_aside(self, state: State) -> IdSet:
         aside = (state.map_named(name).aside for name in self._followed if name in state.stages)
@@ -96,8 +95,11 @@ class Jobs(Selection):
             jobs = self._among(snapshot)
             waiting = [name for name, each in stage_states(snapshot).items() if name in stages and not each.is_known]
         names = [map_.name for map_ in state.maps.values() if map_.jobs & jobs]
-        counted = f"{show_count(len(jobs), 'job')}{' of ' * bool(names)}{_some(names)}"
-        parts = [counted] * bool(jobs or not waiting) + [f"the rows to come of {_some(waiting)}"] * bool(waiting)
+        parts = []
+        if jobs or not waiting:
+            parts.append(show_count(len(jobs), "job") + (f" of {_some(names)}" if names else ""))
+        if waiting:
+            parts.append(f"the rows to come of {_some(waiting)}")
         return f"<Jobs: {' and '.join(parts)} in {self._store.files.url}>"
 
 

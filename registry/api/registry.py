@@ -11,17 +11,18 @@ from registry.base.backend import Backend
 from registry.base.config import load_config
 from registry.base.errors import DamageError, warn
 from registry.base.units import Duration, show_count, to_count, to_seconds
-from registry.dispatch.pools import WarmWorkers
-from registry.dispatch.watch import Watch
 from registry.display.progress import byte_progress
 from registry.store.ids import IdSet
 from registry.store.maps import Version
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
+from registry.supervise.driver import Driver
+from registry.supervise.pools import WarmWorkers
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from registry.define.mapping import MapCall
     from registry.maintain.summary import Summary
 
 _named: dict[tuple[str, str], IdSet] = {}  # the jobs that this process's `map` calls named, by registry
@@ -50,7 +51,7 @@ class Registry(Selection):
         return registry
 
     def _attach(self, store: Store) -> None:
-        self._store, self._watch = store, Watch(store)
+        self._store, self._driver = store, Driver(store)
         self._mapped: dict[str, Version] = {}
         self._key = (store.files.url, store.id)
         with suppress(DamageError):  # so that verify can be called; all else will raise it
@@ -78,6 +79,10 @@ class Registry(Selection):
 
         self._store.check_writable("map")
         call = MapCall(fn, args, const, name, (seed, seed_by), on_change, batch=batch, track=track)
+        return self._define(call)
+
+    def _define(self, call: "MapCall") -> Jobs:
+        self._store.check_writable("map")
         if self._store.log.read().find_map(call.name):
             call.check_against(self._mapped.get(call.name))
         if call.queries:
@@ -142,20 +147,20 @@ class Registry(Selection):
         resources: Mapping[str, Any] | None = None,
     ) -> AbstractContextManager[object]:
         """Keep workers for the length of a `with`. A `submit` inside with no backend or resources runs on them."""
-        return WarmWorkers(self._store, self._watch, count, backend, resources)
+        return WarmWorkers(self._driver, count, backend, resources)
 
     def executor(self, workers: int | None = None, **submit_options: Any) -> "Executor":
         """A `concurrent.futures.Executor` on warm workers. A second run makes only the missing and failed calls."""
         from registry.adapters.executor import RegistryExecutor
 
-        return RegistryExecutor(self._store, self._watch, workers, submit_options)
+        return RegistryExecutor(self._driver, workers, submit_options)
 
     def parallel(self, workers: int | None = None, **submit_options: Any) -> AbstractContextManager[None]:
         """Inside the `with`, `joblib.Parallel`, and so scikit-learn, uses such an executor."""
         from registry.adapters.executor import RegistryExecutor
         from registry.adapters.joblib_backend import parallel
 
-        return parallel(RegistryExecutor(self._store, self._watch, workers, submit_options))
+        return parallel(RegistryExecutor(self._driver, workers, submit_options))
 
     def result(self, job_id: int) -> Any:
         """Wait for one job, and return what it returned."""

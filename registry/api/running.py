@@ -3,19 +3,18 @@
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from registry.api.scope import Scope
 from registry.base.backend import Backend
 from registry.base.config import load_config
 from registry.base.units import Duration, to_seconds
-from registry.dispatch import stopping, submitting
-from registry.dispatch.pools import request_for
-from registry.dispatch.status import Status
-from registry.dispatch.watch import Observation, Upcoming
+from registry.dispatch.status import Overview, Status
+from registry.dispatch.submitting import Submitted
+from registry.dispatch.watch import Observation
 from registry.display.progress import job_progress
 from registry.store.ids import IdSet
+from registry.supervise.pools import request_for
 
 if TYPE_CHECKING:
     from registry.api.jobs import Jobs
@@ -49,16 +48,11 @@ class Running(Scope):
         self._submit({name: value for name, value in locals().items() if name != "self"})
         return self._as_jobs()
 
-    def _submit(self, options: Mapping[str, Any]) -> tuple[int, int]:
-        """Returns how many jobs were handed over, and how many workers were added to running ones."""
+    def _submit(self, options: Mapping[str, Any]) -> Submitted:
         self._store.check_writable("submit")
-        config = load_config()
-        arguments = (self._store, self._watch, config, self._ids, request_for(self._store, config, options))
-        if stages := self._stage_names(self._store.log.read()):
-            from registry.stages.submitting import submit_with_stages
-
-            return submit_with_stages(*arguments, stages, is_own=not self._is_whole)
-        return submitting.submit(*arguments)
+        config, stages = load_config(), self._stage_names(self._store.log.read())
+        request = request_for(self._store, config, options)
+        return self._driver.submit(config, self._ids, request, stages, is_own=not self._is_whole)
 
     def wait(self, timeout: Duration | None = None, *, progress: bool | None = None) -> Status:
         """Wait until no job is queued or running, replacing lost workers. Raises TimeoutError after `timeout`."""
@@ -81,11 +75,11 @@ class Running(Scope):
         progress: bool | None = None,
         stages: Sequence[str] | None = None,
     ) -> Iterator[Observation]:
-        """Each round of a wait for these jobs, and for these stages or else its own."""
+        """Each tick of a wait for these jobs, and for these stages or else its own."""
         names = self._stage_names(self._store.log.read()) if stages is None else stages
         try:
             with job_progress(self._store.files, jobs, progress, stages=names) as show:
-                for observation in self._watch.follow(jobs, timeout, partial(self._start_stages, names)):
+                for observation in self._driver.follow(jobs, timeout, names):
                     show(observation)
                     yield observation
         except KeyboardInterrupt:
@@ -99,20 +93,16 @@ class Running(Scope):
                 f"The jobs were not finished after {timeout:g} s, and continue.\n{self._status(observation)}"
             )
 
-    def _start_stages(self, names: Sequence[str], observation: Observation) -> Upcoming:
-        if not names:
-            return Upcoming()
-        from registry.stages.advancing import advance
-
-        return advance(self._store, self._watch, observation.snapshot, names)
-
     def status(self) -> Status:
         """Count the jobs in each state. It starts nothing and writes nothing."""
-        return self._status(self._watch.look(self._ids))
+        return self._status(self._driver.look(self._ids))
 
     def _status(self, observation: Observation) -> Status:
+        return Status(self._overview(observation))
+
+    def _overview(self, observation: Observation) -> Overview:
         snapshot, stages = observation.snapshot, self._stage_names(observation.snapshot.state)
-        return Status(self._store.files, snapshot, self._among(snapshot), observation.remarks, stages=stages)
+        return Overview(self._store.files, snapshot, self._among(snapshot), observation.remarks, stages=stages)
 
     def cancel(self) -> None:
         """Stop the jobs that are queued or running. Finished results stay. A stage that waits loses its submit."""
@@ -120,8 +110,4 @@ class Running(Scope):
 
     def _cancel(self) -> int:
         self._store.check_writable("cancel")
-        if stages := self._stage_names(self._store.log.read()):
-            from registry.stages.submitting import withdraw
-
-            withdraw(self._store, stages)
-        return stopping.cancel(self._store, self._ids)
+        return self._driver.cancel(self._ids, self._stage_names(self._store.log.read()))

@@ -5,12 +5,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from registry.base.errors import ChangedError, IncompleteError, with_fit_errors
-from registry.dispatch.watch import Watch
 from registry.store.ids import IdSet
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import stage_states, stale_jobs, with_above
 from registry.store.state import State
 from registry.store.store import Store
+from registry.supervise.driver import Driver
 
 if TYPE_CHECKING:
     from registry.api.jobs import Jobs
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Scope:
     _store: Store
-    _watch: Watch
+    _driver: Driver
     _fixed: IdSet | None = None  # None is all the jobs that there are at the time
     # Stages whose rows it has, whatever they are at the time; with the digest of the recipe that `map` gave, if any.
     _followed: Mapping[str, str] = {}

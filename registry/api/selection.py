@@ -72,7 +72,7 @@ class Selection(Completions):
         from registry.display.report import write_report
         from registry.query.output_file import OutputFile
 
-        output, observation = OutputFile(path), self._watch.look(self._ids)
+        output, observation = OutputFile(path), self._driver.look(self._ids)
         with self._session() as session:
             write_report(
                 output,

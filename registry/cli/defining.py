@@ -52,28 +52,26 @@ def map_(
       batchreg map runs/a model.py:fit params.csv --seed 1 --const tolerance=1e-6
       batchreg map runs/a model.py:check --select "SELECT gene, model FROM fit WHERE p < 0.01"
     """
-    from registry.base.config import load_config
+    from registry.api.registry import Registry
     from registry.cli.functions import load_function
     from registry.define.mapping import MapCall
-    from registry.store.store import Store
 
     if (parameters is None) == (select is None):
         raise click.UsageError("Give either the file PARAMETERS or --select.")
-    shared, config = _constants(const), load_config()
+    shared = _constants(const)
     table = parameters or existing(registry).select(select)
     with redirect_stdout(sys.stderr):  # what the user's module prints is no data of ours
         seeding = (seed, list(seed_by) or None)
         call = MapCall(load_function(function), [table], shared, name, seeding, on_change, track=track)
-    store = Store(registry, create=True)  # only now, so that a mistake above leaves nothing behind
-    store.check_writable("map")
+    reg = Registry(registry)  # only now, so that a mistake above leaves nothing behind
+    before = reg._store.log.read().jobs
+    mapped = reg._define(call)
+    state = reg._store.log.read()
     if select:
-        from registry.stages.defining import define_stage
-
-        above = define_stage(call, store, config).above
+        above = state.stages[call.name].recipe.above
         sentence = f"Mapped {call.name!r} as a stage. Its rows come from {', '.join(map(repr, above)) or 'its query'}."
         return show_outcome(sentence, {"map": call.name, "above": above}, as_json)
-    before = store.log.read().jobs
-    jobs = call.commit(store, config).jobs
+    jobs = mapped._ids_in(state)
     added = len(jobs - before)
     sentence = f"Mapped {call.name!r} over {show_count(len(jobs), 'row')}, and added {show_count(added, 'job')}."
     show_outcome(sentence, {"map": call.name, "jobs": len(jobs), "added": added}, as_json)

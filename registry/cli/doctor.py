@@ -29,7 +29,7 @@ def doctor(folder: str, backend: str | None, resources: dict[str, Any], timeout:
     Example:
       batchreg doctor /scratch/me --backend slurm --queue debug
     """
-    from registry.dispatch.doctor import examine
+    from registry.cli.examining import examine
 
     options, checks = {"backend": backend, "resources": resources}, []
     for check in examine(folder, options, to_seconds(timeout, "--timeout")):

@@ -42,7 +42,7 @@ def errors(jobs: "Selection", as_json: bool) -> None:
     if as_json:
         table = jobs.errors().to_arrow()
         return show_table(table.schema, table.to_batches(), as_json=True)
-    files, snapshot = jobs._store.files, jobs._watch.look(jobs._ids).snapshot
+    files, snapshot = jobs._store.files, jobs._driver.look(jobs._ids).snapshot
     if not (found := causes(files, snapshot, jobs._among(snapshot))):
         return say("No job is failed or lost.")
     for rank, cause in enumerate(found):
@@ -131,7 +131,7 @@ def _job_logs(jobs: "Selection") -> Iterator[Log]:
 def _followed_logs(jobs: "Selection", *, whole_lines: bool) -> Iterator[Log]:
     from registry.query.logs import followed_logs
 
-    looks = ((look.observation.snapshot, look.status._jobs) for look in looks_at(jobs))
+    looks = ((look.observation.snapshot, look.overview.jobs) for look in looks_at(jobs))
     for job_id, content in followed_logs(looks, jobs._store.files, whole_lines=whole_lines):
         yield {"job_id": job_id}, content
         sys.stdout.flush()  # by now it has been written, and the next may be long in coming

@@ -24,7 +24,10 @@ def show_json(data: Any) -> None:
 
 
 def show_status(status: "Status", as_json: bool) -> None:
-    show_json(status._counts) if as_json else show(status)
+    if as_json:
+        show_json(status._overview.counts)
+    else:
+        show(status)
 
 
 def show_outcome(sentence: str, data: dict[str, Any], as_json: bool) -> None:

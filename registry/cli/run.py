@@ -51,7 +51,6 @@ def run(
       batchreg run runs/b 'sim --n {n} --rate {rate}' params.csv --backend slurm --parse json
     """
     from registry.adapters.command import command
-    from registry.api.jobs import Jobs
     from registry.api.registry import Registry
     from registry.base.config import load_config
     from registry.define.mapping import MapCall
@@ -66,14 +65,13 @@ def run(
     rows = parameters or _inputs(function, null)
     call = MapCall(function, [rows], None, name, (seed, None), on_change, track=track)
     reg = Registry(registry)  # only now, so that a mistake above leaves nothing behind
-    reg._store.check_writable("map")
     try:
-        jobs = Jobs(reg, call.commit(reg._store, config).jobs, (call.name,))
+        jobs = reg._define(call)
     except ChangedError as error:
         what = "the template, its program, --shell or --parse"
         raise ChangedError(str(error).replace(f"function {function.__name__}", what)) from None
     if dry_run:
-        script = submitting.submit_script(jobs._store, jobs._watch, config, jobs._ids, request)
+        script = submitting.submit_script(jobs._store, jobs._driver.watch, config, jobs._ids, request)
         return show_json({"script": script}) if as_json else show((script or "").rstrip("\n"))
     jobs._submit(options)
     status = jobs.status() if no_wait else jobs.wait()
@@ -86,7 +84,7 @@ run.params[3:3] = [option for option in defining.map_.params if option.name in _
 
 
 def _inputs(function: Any, null: bool) -> Iterator[str]:
-    if len(names := function._names) != 1:
+    if len(names := function.argument_names) != 1:
         problem = f"has the placeholders {names}, so it needs a parameter file" if names else "has no {} for the input"
         raise ValueError(f"The template {problem}.")
     if sys.stdin is None or sys.stdin.isatty():

@@ -51,7 +51,8 @@ def submit(jobs: "Selection", dry_run: bool, as_json: bool, **options: Any) -> N
     """
     nothing = "There is nothing to submit."
     if not dry_run:
-        count, added = jobs._submit(options)
+        handed, added = jobs._submit(options)
+        count = len(handed)
         said = [f"Submitted {show_count(count, 'job')}."] if count else []
         said += [f"Added {show_count(added, 'worker')} to the running jobs."] if added else []
         return show_outcome(
@@ -62,7 +63,7 @@ def submit(jobs: "Selection", dry_run: bool, as_json: bool, **options: Any) -> N
     from registry.dispatch.request import make_request
 
     config = load_config()
-    arguments = (jobs._store, jobs._watch, config, jobs._ids, make_request(config, options))
+    arguments = (jobs._store, jobs._driver.watch, config, jobs._ids, make_request(config, options))
     if as_json:
         show_json({"script": submitting.submit_script(*arguments)})
     elif script := submitting.submit_script(*arguments):
@@ -108,13 +109,11 @@ def work(registry: str, processes: int | None) -> None:
     Example:
       batchreg work runs/a --processes 16
     """
-    from registry.dispatch import manual
-    from registry.stages.advancing import start_ready
+    from registry.supervise import manual
 
     reg = existing(registry)
-    store, watch = reg._store, reg._watch
-    store.check_writable("work")
-    manual.work(store, watch, processes, say, lambda: start_ready(store, watch, list(store.log.read().stages)))
+    reg._store.check_writable("work")
+    manual.work(reg._driver, processes, say)
 
 
 @click.command()
@@ -162,7 +161,7 @@ def remove(jobs: "Selection", yes: bool, as_json: bool) -> None:
 def _destroy(selected: "Selection", verb: str, past: str, yes: bool, as_json: bool) -> None:
     jobs = selected._as_jobs()  # fixed now, so that jobs added while the question stands are spared
     jobs._store.check_writable(f"{verb} jobs")
-    snapshot = jobs._watch.look(jobs._ids).snapshot
+    snapshot = jobs._driver.look(jobs._ids).snapshot
     ids = jobs._with_aside(snapshot.state)  # more than `status` counts, where a stage is stale
     total, done = len(ids), len(ids & snapshot.done)
     count, results = show_count(total, "job"), show_count(done, "result")

@@ -16,7 +16,7 @@ from registry.cli.output import show, show_json, show_status
 
 if TYPE_CHECKING:
     from registry.api.selection import Selection
-    from registry.dispatch.status import Status
+    from registry.dispatch.status import Overview
     from registry.display.live import Look
 
 
@@ -38,19 +38,19 @@ def status(jobs: "Selection", watch: bool, as_json: bool) -> None:
     if not watch:
         return show_status(jobs.status(), as_json)
     if as_json:
-        _print_json_changes(look.status for look in looks_at(jobs))
+        _print_json_changes(look.overview for look in looks_at(jobs))
     elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         _redraw(jobs)
     else:
-        _print_changes(look.status for look in looks_at(jobs))
+        _print_changes(look.overview for look in looks_at(jobs))
 
 
 def looks_at(jobs: "Selection") -> Iterator["Look"]:
     from registry.display.live import Look, looks
 
     def look(eager: bool) -> Look:
-        observation = jobs._watch.look(jobs._ids, eager=eager)
-        return Look(observation, jobs._status(observation))
+        observation = jobs._driver.look(jobs._ids, eager=eager)
+        return Look(observation, jobs._overview(observation))
 
     return looks(look)
 
@@ -69,32 +69,34 @@ def _redraw(jobs: "Selection") -> None:
         drawn = len(lines)
 
 
-def _print_changes(statuses: Iterable["Status"]) -> None:
+def _print_changes(overviews: Iterable["Overview"]) -> None:
+    from registry.dispatch.status import Status
+
     last: dict[str, str] = {}
     told: set[str] = set()
-    for status in statuses:
+    for overview in overviews:
         # How many jobs a stage waits for is no news, after the line of the map above it.
         now = {
             map_.name: re.sub(r"^waits for [\d,]+ jobs? .*", "waits for the jobs above it", map_.in_words())
-            for map_ in status._maps
+            for map_ in overview.maps
         }
         news = [f"{name}: {counts}" for name, counts in now.items() if last.get(name) != counts]
         # These begin with a count or an age, which is no news.
-        topics = {line.partition(": ")[2]: line for line in status._hindrances()}
+        topics = {line.partition(": ")[2]: line for line in overview.hindrances()}
         news += [line for topic, line in topics.items() if topic not in told]
         for line in news:
             print(f"{time.strftime('%H:%M:%S')} {printable(line)}", flush=True)
         last, told = now, set(topics)
-    show(status)
+    show(Status(overview))
 
 
-def _print_json_changes(statuses: Iterable["Status"]) -> None:
+def _print_json_changes(overviews: Iterable["Overview"]) -> None:
     last = None
-    for status in statuses:
-        if status != last:
-            show_json(status._counts)
+    for overview in overviews:
+        if overview.counts != last:
+            show_json(overview.counts)
             sys.stdout.flush()
-        last = status
+        last = overview.counts
 
 
 COMMANDS = (status,)

@@ -88,7 +88,7 @@ def close(store: Store, submission_id: str, reason: str = "", *, has_workers: bo
 def _is_in_use(store: Store, state: State, submission: Submission) -> bool:
     if not submission.is_pool:
         return False
-    has_rounds = any(each.pool == submission.id and not each.is_pool for each in state.submissions.values())
+    has_rounds = any(each.is_round and each.pool == submission.id for each in state.submissions.values())
     return has_rounds or not is_released(store.files, submission)
 
 

@@ -211,7 +211,7 @@ def add_workers(store: Store, seen: Submission, launch: Launch) -> Launch | None
 
 def cancel_workers(store: Store, submission: Submission, ids: list[str] | None = None) -> str:
     """Returns what went wrong, if anything. That is no disaster: workers also stop by reading the log."""
-    if submission.root != store.files.url or submission.crew != submission.id or ids == []:
+    if submission.root != store.files.url or submission.is_round or ids == []:
         return ""
     try:
         backend_of(store, submission).cancel(submission.name, ids)

@@ -71,7 +71,7 @@ def script(store: Store, submission: Submission, backend: Backend) -> str:
 
 
 def make_folders(files: Files, submission: Submission) -> None:
-    if submission.crew == submission.id:
+    if not submission.is_round:
         files.make_folder(layout.logs(submission.id))
     with files.writer(layout.space_flag(submission.id)):
         pass

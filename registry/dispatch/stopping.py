@@ -4,7 +4,7 @@ import time
 
 from registry.base import process
 from registry.base.errors import warn
-from registry.dispatch import launching, stewards
+from registry.dispatch import launching
 from registry.dispatch.closing import CANCEL_PATIENCE, close
 from registry.store.beats import read_beat
 from registry.store.commits import CancelCommit, Commit
@@ -43,13 +43,14 @@ def stop_workers(store: Store, state: State, jobs: IdSet) -> None:
     for run in ours:
         if run.submission.is_pool:  # its driver may have died, and left workers in the queue
             close(store, run.submission.id)
-    stewards.dismiss_spare(store, at_once=True)
 
 
 def _is_still_running(store: Store, keys: set[str], jobs: IdSet, state: State) -> bool:
     for key, run in store.snapshot().runs.items():
+        if key not in keys:
+            continue
         is_ending = not run.unrecorded - noted(state.cancelled) and not run.submission.pool
-        for step in run.held if key in keys else ():
+        for step in run.held:
             if (is_ending or step.jobs & jobs) and not process.is_gone(step.process):
                 beat = None if is_ending else read_beat(store.files, run.submission.crew, step.worker)
                 if beat is None or beat.commit < state.number:

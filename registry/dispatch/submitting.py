@@ -3,12 +3,13 @@
 import tempfile
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from registry.base import process
 from registry.base.config import Config
 from registry.base.errors import warn
 from registry.base.units import show_count
-from registry.dispatch import launching, opening, stewards
+from registry.dispatch import launching, opening
 from registry.dispatch.closing import withdraw
 from registry.dispatch.plan import plan
 from registry.dispatch.request import Request
@@ -29,27 +30,15 @@ from registry.store.submissions import Launch, Submission
 HeldSubmit = tuple[str, str]  # a stage's name, and the id of the submit that waits for its rows
 
 
-def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> tuple[int, int]:
-    """All that `submit` does. Returns how many jobs it handed over, and how many workers it added to running ones."""
-    before = store.log.read()
+class Submitted(NamedTuple):
+    jobs: IdSet  # that were handed over
+    added_workers: int  # to those that were queued or running already
+
+
+def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> Submitted:
     submission = hand_over(store, watch, config, jobs, request)
     added = top_up(store, watch, jobs, request, submission)
-    if request.unattended:
-        snapshot = store.snapshot()
-        for run in snapshot.runs.values():
-            if (left := run.left(snapshot.state)) and (jobs is None or left & jobs):
-                stewards.leave_for(store, run.submission)
-    elif submission and request.unattended is None and _had_steward(before, submission.owned):
-        stewards.leave_for(store, submission)
-    if submission and request.unattended is None:
-        stewards.leave_above_stages(store)
-    return len(submission.owned) if submission else 0, added
-
-
-def _had_steward(state: State, jobs: IdSet) -> bool:
-    """Jobs that are taken from under a steward get another."""
-    cared_for = (state.submissions.get(key) for key, steward in state.stewards.items() if not steward.problem)
-    return any(each and state.to_run(each) & jobs for each in cared_for)
+    return Submitted(submission.owned if submission else IdSet(), added)
 
 
 def hand_over(
@@ -69,8 +58,6 @@ def hand_over(
         left_out |= handover.left_out
     if left_out:
         warn(f"Left out {show_count(len(left_out), 'job')} that may have started under run_once. reset() frees them.")
-    if submission and held and request.unattended is not False:
-        stewards.leave_for(store, submission)
     return submission
 
 
@@ -121,7 +108,7 @@ class _Handover:
 
 def submit_script(store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request) -> str | None:
     """What `submit` would hand to the scheduler. None if there is nothing to submit."""
-    snapshot = watch.look(jobs, trusts_stewards=False).snapshot
+    snapshot = watch.look(jobs).snapshot
     if not (wanted := _wanted(snapshot, jobs) - snapshot.maybe_started):
         return None
     with tempfile.TemporaryDirectory(prefix="batchreg-") as scratch:
@@ -146,7 +133,7 @@ def _is_due(snapshot: Snapshot, held: HeldSubmit | None) -> bool:
 def _settled(store: Store, watch: Watch, jobs: IdSet | None) -> Snapshot:
     """With lost workers fenced off first, so that all which they flushed is known and nothing more can come."""
     for _ in range(3):
-        observation = watch.look(jobs, trusts_stewards=False)
+        observation = watch.look(jobs)
         lost = {key: health for key, health in observation.health.items() if health.lost_steps}
         for key, health in lost.items():
             watch.fence(observation.snapshot.runs[key], health)

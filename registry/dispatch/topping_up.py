@@ -21,9 +21,8 @@ def top_up(store: Store, watch: Watch, jobs: IdSet | None, request: Request, new
     snapshot = store.snapshot()
     running = [
         run.submission
-        for run in snapshot.runs.values()
+        for run in snapshot.runs_with(jobs)
         if run.submission.root == store.files.url and not (new and run.submission.id == new.id)
-        if (left := run.left(snapshot.state)) and (jobs is None or left & jobs)
     ]
     if ignored := sorted({name for submission in running for name in _differences(request, submission)}):
         warn(

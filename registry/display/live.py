@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from registry.base.errors import RegistryError
-from registry.base.terminal import printable, table_text
+from registry.base.terminal import first_line, printable, table_text
 from registry.base.units import show_count, show_seconds
 from registry.dispatch.health import worker_of
-from registry.dispatch.status import MapStatus, Status
+from registry.dispatch.status import MapStatus, Overview
 from registry.dispatch.watch import Observation
 from registry.query.failures import Cause, causes, show_arguments
 from registry.query.running_calls import running_calls
 from registry.query.warning_counts import WarningCounter
 from registry.store.files import Files
 from registry.store.ids import IdSet
+from registry.supervise.pacing import Pacer
 
 _GRACE = 8  # seconds in which a process that waits may yet replace lost workers
 _MOST_HEARTBEATS = 64
@@ -28,22 +29,23 @@ _BAR_WIDTHS = 10, 30
 
 class Look(NamedTuple):
     observation: Observation
-    status: Status
+    overview: Overview
 
 
 def looks(look: Callable[[bool], Look]) -> Iterator[Look]:
     """Until the work ends. `look` is told whether to wait for the scheduler's answer, which only the first does."""
-    began = worked = time.monotonic()
+    pacer, worked = Pacer(least=0.25, most=2), time.monotonic()
     for number in itertools.count():
-        ticked = time.monotonic()
-        yield (seen := look(number == 0))
-        snapshot, jobs, now = seen.observation.snapshot, seen.status._jobs, time.monotonic()
-        if snapshot.pending & jobs or any(stage.goes_on for stage in seen.status._waiting.values()):
+        pacer.begin_tick()
+        seen = look(number == 0)
+        yield seen
+        pacer.end_tick()
+        snapshot, jobs, now = seen.observation.snapshot, seen.overview.jobs, time.monotonic()
+        if snapshot.pending & jobs or any(stage.goes_on for stage in seen.overview.waiting.values()):
             worked = now
         elif now - worked > _GRACE or not any(note.jobs & jobs for note in snapshot.workerless):
             return
-        # Slower as the watch grows long or a look grows dear, so that it costs the file system little.
-        time.sleep(min(30, max(0.25, min(2, (now - began) / 20), 5 * (now - ticked) * bool(number))))
+        time.sleep(pacer.pause)
 
 
 class Screen:
@@ -57,46 +59,46 @@ class Screen:
 
     def lines(self, look: Look, width: int, height: int) -> list[str]:
         """They may be wider than `width`. If they are too many, the maps that have ended go first."""
-        observation, status = look
+        observation, overview = look
         try:
-            parts = [self._calls(status), self._failure_lines(status), self._warning_lines(status)]
+            parts = [self._calls(overview), self._failure_lines(overview), self._warning_lines(overview)]
         except RegistryError as error:
             parts = [[f"The details can't be read: {error}"]]
         # Why a stage is stuck is too long to stand beside its bar, and must not be cut.
-        notes = [*(str(stage) for stage in status._unknown if not stage.goes_on), *status._hindrances()]
+        notes = [*(str(stage) for stage in overview.unknown if not stage.goes_on), *overview.hindrances()]
         hindrances = [
             part for note in notes for line in note.split("\n") for part in textwrap.wrap(line, max(1, width))
         ]
         below = [
             printable(line) for part in (_workers(observation), hindrances, *parts) if part for line in ("", *part)
         ]
-        return [*_bars(status._maps, width, max(height // 2, height - len(below))), *below][:height]
+        return [*_bars(overview.maps, width, max(height // 2, height - len(below))), *below][:height]
 
-    def _calls(self, status: Status) -> list[str]:
-        snapshot = status._snapshot
+    def _calls(self, overview: Overview) -> list[str]:
+        snapshot = overview.snapshot
         rows = [
             [
-                show_seconds(max(1, status._time - call.since)),
+                show_seconds(max(1, overview.time - call.since)),
                 snapshot.state.map_of(call.job_id).name,
                 f"job {call.job_id}",
                 printable(show_arguments(self._files, snapshot, call.job_id)),
             ]
-            for call in running_calls(self._files, snapshot, status._jobs, _MOST_HEARTBEATS)[:_MOST_CALLS]
+            for call in running_calls(self._files, snapshot, overview.jobs, _MOST_HEARTBEATS)[:_MOST_CALLS]
         ]
         return _titled("Longest-running calls", rows)
 
-    def _failure_lines(self, status: Status) -> list[str]:
-        if (failed := status._snapshot.failed & status._jobs) != self._failed:
-            self._failures = causes(self._files, status._snapshot, failed, _MOST_CAUSES, lost=False)
+    def _failure_lines(self, overview: Overview) -> list[str]:
+        if (failed := overview.snapshot.failed & overview.jobs) != self._failed:
+            self._failures = causes(self._files, overview.snapshot, failed, _MOST_CAUSES, lost=False)
             self._failed = failed
         rows = [[f"{c.count:,}", c.map, f"{c.headline} ({c.arguments})"] for c in self._failures]
         if rest := len(failed) - sum(cause.count for cause in self._failures):
             rows.append([f"{rest:,}", "", "of rarer causes"])
         return _titled("Failures", rows)
 
-    def _warning_lines(self, status: Status) -> list[str]:
-        found = self._warnings.causes(status._snapshot, status._jobs)
-        rows = [[f"{cause.jobs:,}", cause.map, _first_line(cause.message)] for cause in found[:_MOST_CAUSES]]
+    def _warning_lines(self, overview: Overview) -> list[str]:
+        found = self._warnings.causes(overview.snapshot, overview.jobs)
+        rows = [[f"{cause.jobs:,}", cause.map, first_line(cause.message)] for cause in found[:_MOST_CAUSES]]
         if rarer := found[_MOST_CAUSES:]:
             rows.append(["", "", f"and {show_count(len(rarer), 'rarer warning')}"])
         return _titled("Warnings", rows)
@@ -158,7 +160,3 @@ def _titled(title: str, rows: list[list[str]]) -> list[str]:
 
 def _aligned(rows: list[list[str]], is_number: list[bool]) -> list[str]:
     return table_text(rows[0], is_number, rows[1:], rule=False).split("\n")
-
-
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from registry.base.terminal import cut_short
 from registry.dispatch.history import histories
-from registry.dispatch.status import Status
+from registry.dispatch.status import Overview
 from registry.dispatch.watch import Observation
 from registry.display import report_calls, report_stages, report_time, report_workers
 from registry.display.markup import Markup, escaped, note, page, table, tag
@@ -66,7 +66,7 @@ def write_report(
     name = store.files.url.rstrip("/").rpartition("/")[2]
     parts = _overview(
         name,
-        Status(store.files, snapshot, jobs, observation.remarks, stages),
+        Overview(store.files, snapshot, jobs, observation.remarks, stages),
         len(snapshot.jobs - stale_jobs(snapshot)),
     )
     parts.append(report_stages.stage_graph(store.files, snapshot, stages))
@@ -91,8 +91,8 @@ def write_report(
         file.write(page(f"{name}: batchreg report", _STYLE, *parts).encode())
 
 
-def _overview(name: str, status: Status, all_jobs: int) -> list[Markup]:
-    header, *rows = status._table()
+def _overview(name: str, overview: Overview, all_jobs: int) -> list[Markup]:
+    header, *rows = overview.table()
     tiles = (
         tag(
             "div",
@@ -101,14 +101,14 @@ def _overview(name: str, status: Status, all_jobs: int) -> list[Markup]:
             class_="alarm" if state in ("failed", "lost") else "",
         )
         for state in ("total", *STATES, "waiting")
-        if (count := getattr(status, state)) or state in ("total", "done")
+        if (count := overview.counts[state]) or state in ("total", "done")
     )
     shown = rows if len(rows) <= report_calls.MOST_MAPS else [*rows[: report_calls.MOST_MAPS], ["…"], rows[-1]]
     scope = f"A selection of the registry's {all_jobs:,} jobs. The charts of workers cover all that those workers ran."
     return [
         tag("h1", name),
-        note(f"As of {report_time.show_time(time.time())}.", scope if status.total < all_jobs else ""),
+        note(f"As of {report_time.show_time(time.time())}.", scope if overview.counts["total"] < all_jobs else ""),
         tag("div", *tiles, class_="tiles"),
         table(header, ([cut_short(row[0], 80), *row[1:]] for row in shown), numbers=range(1, len(header))),
-        *(tag("pre", escaped(line, 1500)) for line in status._notes[:_MOST_NOTES]),
+        *(tag("pre", escaped(line, 1500)) for line in overview.notes[:_MOST_NOTES]),
     ]

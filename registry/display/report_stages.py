@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from registry.base.terminal import cut_short
-from registry.dispatch.status import MapStatus, Status
+from registry.dispatch.status import MapStatus, Overview
 from registry.display.charts import WIDTH
 from registry.display.markup import Markup, joined, legend, note, section, tag
 from registry.store.files import Files
@@ -24,8 +24,8 @@ def stage_graph(files: Files, snapshot: Snapshot, stages: Sequence[str]) -> Mark
     names = with_above(state, stages)
     if not names:
         return joined([])
-    whole = Status(files, snapshot, snapshot.jobs - stale_jobs(snapshot), stages=list(state.stages))
-    by_name = {map_.name: map_ for map_ in whole._maps}
+    whole = Overview(files, snapshot, snapshot.jobs - stale_jobs(snapshot), stages=list(state.stages))
+    by_name = {map_.name: map_ for map_ in whole.maps}
     above = {name: state.stages[name].recipe.above if name in state.stages else () for name in names[:_MOST_BOXES]}
     corners = _corners(above)
     arrows = [_arrow(corners[source], corners[name]) for name, sources in above.items() for source in sources]

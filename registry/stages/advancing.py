@@ -8,14 +8,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from registry.base import secrets
 from registry.base.config import load_config
 from registry.base.errors import RegistryError, StorageError
 from registry.dispatch import submitting
 from registry.dispatch.request import Request
-from registry.dispatch.watch import Upcoming, Watch
-from registry.store.ids import IdSet
+from registry.dispatch.watch import Watch
+from registry.store.ids import NO_IDS, IdSet
 from registry.store.snapshot import Snapshot
 from registry.store.stage_commits import HoldCommit
 from registry.store.stage_states import Phase, StageState, jobs_read, stage_states, with_above
@@ -26,57 +27,56 @@ from registry.store.store import Store
 _PATIENCE = 30  # seconds for another process of this machine to take the rows
 
 
+class Advance(NamedTuple):
+    covered: IdSet = NO_IDS  # the jobs of the stages and those above them, as far as they are known
+    was_due: bool = False  # some stage could go on; and has, unless the registry can only be read
+    unattended: IdSet = NO_IDS  # jobs that were submitted now, and want a steward
+
+
 def advance(
     store: Store, watch: Watch, snapshot: Snapshot, names: Sequence[str], *, at_submit: bool = False
-) -> Upcoming:
+) -> Advance:
     """For these stages and those above. One that goes on `at_submit` has not had to wait, and needs no steward."""
     state, states = snapshot.state, stage_states(snapshot)
     stages = [states[name] for name in with_above(state, names) if name in states]
-    due = [
-        (each, held)
-        for each in stages
-        if (held := state.stages[each.name].held) and held.root == store.files.url
-        if each.phase in (Phase.READY, Phase.KNOWN)
-    ]
-    for each, held in due if store.is_writable else ():
-        try:
-            _go_on(store, watch, each, held, at_submit)
-        except StorageError:
-            raise
-        except (RegistryError, TypeError, ValueError, OSError) as error:
-            _block(store, each, held, error)
+    was_due, unattended = False, NO_IDS
+    for stage in stages:
+        held = state.stages[stage.name].held
+        if not held or held.root != store.files.url or stage.phase not in (Phase.READY, Phase.KNOWN):
+            continue
+        was_due = True
+        if store.is_writable:
+            try:
+                unattended |= _go_on(store, watch, stage, held, at_submit)
+            except StorageError:
+                raise
+            except (RegistryError, TypeError, ValueError, OSError) as error:
+                _block(store, stage, held, error)
     own = (state.map_named(name).jobs for name in names if name in states and states[name].is_known)
     covered = IdSet.union([*own, jobs_above(state, [each.name for each in stages])])
-    if store.is_writable:
-        return Upcoming(covered, is_ready=bool(due))
-    if is_ready := bool(due) and any(each.is_alive for each in watch.look().stewards.values()):
-        time.sleep(0.2)  # a reader can only wait for the steward
-    return Upcoming(covered, is_ready)
-
-
-def start_ready(store: Store, watch: Watch, names: Sequence[str], *, at_submit: bool = False) -> None:
-    """Until none of these stages can go on without waiting."""
-    while names and advance(store, watch, store.snapshot(), names, at_submit=at_submit).is_ready:
-        pass
+    return Advance(covered, was_due, unattended)
 
 
 def jobs_above(state: State, stages: Iterable[str]) -> IdSet:
     return IdSet.union(jobs_read(state, query) for name in stages for query in state.stages[name].recipe.queries)
 
 
-def _go_on(store: Store, watch: Watch, stage: StageState, held: Held, at_submit: bool) -> None:
-    config = load_config()
+def _go_on(store: Store, watch: Watch, stage: StageState, held: Held, at_submit: bool) -> IdSet:
+    """Returns the jobs that it has submitted, if they want a steward."""
+    config, unattended = load_config(), NO_IDS
     if not stage.is_known:
         from registry.stages.taking import take_rows
 
         with _in_turn(store, stage.name):
-            if (now := stage_states(snapshot := store.snapshot()).get(stage.name)) == stage:
-                take_rows(store, config, snapshot, now)
+            snapshot = store.snapshot()
+            if stage_states(snapshot).get(stage.name) == stage:
+                take_rows(store, config, snapshot, stage)
     if map_ := store.log.read().find_map(stage.name):
         request = Request.from_json(held.request)
-        if at_submit and request.unattended is None:
-            request = replace(request, unattended=False)
-        submitting.hand_over(store, watch, config, map_.jobs, request, held=(stage.name, held.id))
+        submission = submitting.hand_over(store, watch, config, map_.jobs, request, held=(stage.name, held.id))
+        wants_steward = not at_submit if request.unattended is None else request.unattended
+        if submission and wants_steward:
+            unattended = submission.owned
 
     def release(now: Snapshot) -> tuple[HoldCommit | None, None]:
         """If there was nothing to submit."""
@@ -84,6 +84,7 @@ def _go_on(store: Store, watch: Watch, stage: StageState, held: Held, at_submit:
         return HoldCommit((stage.name,)) if is_left and stage_states(now)[stage.name].is_known else None, None
 
     store.transact(release)
+    return unattended
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from functools import partial
 from registry.base.config import Config
 from registry.base.errors import warn
 from registry.base.resources import at_levels
-from registry.dispatch import stewards, submitting
+from registry.dispatch import submitting
 from registry.dispatch.request import Request
 from registry.dispatch.watch import Watch
-from registry.stages.advancing import jobs_above, start_ready
+from registry.stages.advancing import jobs_above
 from registry.store.files import random_name
 from registry.store.ids import IdSet
 from registry.store.snapshot import Snapshot
@@ -22,40 +22,42 @@ from registry.store.state import State
 from registry.store.store import Store
 
 
-def submit_with_stages(
-    store: Store,
-    watch: Watch,
-    config: Config,
-    jobs: IdSet | None,
-    request: Request,
-    stages: Sequence[str],
-    is_own: bool,
-) -> tuple[int, int]:
-    """Submit these jobs and what is missing above these stages, and hold the request for each whose rows are not known.
+def submit_above(
+    store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request, stages: Sequence[str]
+) -> IdSet:
+    """Submit what is missing above these stages, but for `jobs`, which have been seen to. Returns what it handed over.
 
-    `is_own` says that the request is meant for just these stages, so that a wider submit will leave it in place.
-    Returns how many jobs were handed over, and how many workers were added to running ones.
+    What is above is only completed: its running submissions get no more workers, and its held submits stay its own.
     """
-    count, added = submitting.submit(store, watch, config, jobs, request)
+    if jobs is None:
+        return IdSet()
     state = store.log.read()
-    names = [name for name in with_above(state, stages) if name in state.stages]
-    # What is above is only completed: its running submissions get no more workers, and its held submits stay its own.
+    names = stages_with_above(state, stages)
     spoken_for = (state.map_named(name).jobs for name in names if state.stages[name].held and name not in stages)
     above = jobs_above(state, names) - IdSet.union(spoken_for)
-    if jobs is not None and (submission := submitting.hand_over(store, watch, config, above - jobs, request)):
-        count += len(submission.owned)
+    submission = submitting.hand_over(store, watch, config, above - jobs, request)
+    return submission.owned if submission else IdSet()
+
+
+def hold_request(store: Store, request: Request, stages: Sequence[str], *, is_own: bool) -> None:
+    """Keep the request for each of these stages, and of those above, whose rows are not known.
+
+    `is_own` says that the request is meant for just these stages, so that a wider submit will leave it in place.
+    """
     held = Held(random_name(), store.files.url, request.to_json())
-    for name in names:
+    for name in stages_with_above(store.log.read(), stages):
         store.transact(partial(_hold, request, name, replace(held, is_own=is_own and name in stages)))
-    before = store.log.read().submissions
-    start_ready(store, watch, names, at_submit=True)
-    snapshot = store.snapshot()
-    count += sum(len(each.owned) for key, each in snapshot.state.submissions.items() if key not in before)
+
+
+def warn_of_blocked(snapshot: Snapshot, stages: Sequence[str]) -> None:
+    names = stages_with_above(snapshot.state, stages)
     for each in stage_states(snapshot).values():
         if each.name in names and each.phase is Phase.BLOCKED and each.read:
             warn(str(each))
-    stewards.leave_for_stages(store, request.backend, request.options.resources)
-    return count, added
+
+
+def stages_with_above(state: State, stages: Sequence[str]) -> list[str]:
+    return [name for name in with_above(state, stages) if name in state.stages]
 
 
 def _hold(request: Request, name: str, held: Held, snapshot: Snapshot) -> tuple[HoldCommit | None, None]:
@@ -77,7 +79,7 @@ def _check_resources(request: Request) -> None:
         request.backend.script(["true"], 1, name="batchreg", resources=at_levels(request.options.resources, {}))
 
 
-def withdraw(store: Store, stages: Sequence[str]) -> None:
+def drop_requests(store: Store, stages: Sequence[str]) -> None:
     def decide(state: State) -> HoldCommit | None:
         holding = tuple(name for name in stages if name in state.stages and state.stages[name].held)
         return HoldCommit(holding) if holding else None

@@ -114,7 +114,7 @@ class Snapshot:
     workerless: tuple[Note, ...] = ()  # jobs of open submissions whose workers are lost; files alone can't tell
 
     def with_workerless(self, notes: list[Note]) -> "Snapshot":
-        return replace(self, workerless=tuple(notes)) if notes else self
+        return replace(self, workerless=tuple(notes)) if notes or self.workerless else self
 
     @cached_property
     def jobs(self) -> IdSet:
@@ -181,6 +181,15 @@ class Snapshot:
     @cached_property
     def new(self) -> IdSet:
         return self.jobs - self.done - self.failed - self.pending - self.lost - self.cancelled
+
+    def rounds_of(self, pool: str) -> list[Run]:
+        """The oldest first."""
+        return [run for run in self.runs.values() if run.submission.is_round and run.submission.pool == pool]
+
+    def runs_with(self, jobs: IdSet | None) -> list[Run]:
+        """Those that still have some of these jobs to run, or any at all."""
+        unfinished = [run for run in self.runs.values() if run.left(self.state)]
+        return [run for run in unfinished if jobs is None or run.left(self.state) & jobs]
 
     def in_state(self, state: str) -> IdSet:
         ids: IdSet = getattr(self, state)

@@ -85,6 +85,10 @@ class State:
         """Whether this submission was made in format 1. Its chunks are never split or claimed in blocks."""
         return self.format == 1 or submission_id in self.format_1_submissions
 
+    def crew_of(self, submission: Submission) -> Submission:
+        """The open submission whose launches and lease serve this one: its pool, or else itself."""
+        return self.submissions[submission.crew]
+
     def to_run(self, submission: Submission) -> IdSet:
         """The jobs that a submission's workers may still start."""
         return submission.owned - noted(self.cancelled)

@@ -86,6 +86,10 @@ class Submission:
         return self.pool == self.id
 
     @property
+    def is_round(self) -> bool:
+        return bool(self.pool) and not self.is_pool
+
+    @property
     def crew(self) -> str:
         """The id of the submission whose workers run these jobs. Their heartbeats and logs are in its folder."""
         return self.pool or self.id

@@ -160,7 +160,9 @@ def test_one_that_the_scheduler_refuses_is_a_warning_and_the_jobs_run(stand_in, 
 
 def test_one_that_was_killed_is_named_and_the_next_submit_leaves_another(reg):
     jobs = submit_held(reg, unattended=True)
-    (first,) = until(lambda: [each for each in worker_processes() if "registry.stages.steward" in each.cmdline()])
+    (first,) = until(
+        lambda: [each for each in worker_processes() if "registry.supervise.steward_process" in each.cmdline()]
+    )
     first.kill()
     until(lambda: "The steward is gone" in str(jobs.status()))
     jobs.submit(unattended=True)

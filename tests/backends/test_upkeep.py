@@ -7,7 +7,7 @@ from support import run_script, until
 
 from registry import RegistryError
 from registry.base.backend import backend_named
-from registry.dispatch.watch import Watch
+from registry.supervise.driver import Driver
 
 
 def worker():
@@ -32,7 +32,7 @@ def test_an_error_in_looking_after_workers_is_told_once_and_does_not_end_it(reg,
         tries.append(1)
         raise KeyError("odd")
 
-    monkeypatch.setattr(Watch, "keep_warm", fail)
+    monkeypatch.setattr(Driver, "keep_warm", fail)
     with pytest.warns(UserWarning, match="warm workers.*odd") as caught, reg.workers(1):
         until(lambda: len(tries) == 2)
     assert len(caught) == 1

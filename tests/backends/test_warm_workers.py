@@ -147,7 +147,7 @@ def test_they_end_when_a_driver_on_another_machine_falls_silent(reg, monkeypatch
         until(lambda: time.time() > pool().launches[0].time + 6)
         assert (len(pool().launches), bool(worker_processes())) == (1, True)
         with monkeypatch.context() as silent:
-            silent.setattr("registry.dispatch.pools.write_lease", lambda *_: None)
+            silent.setattr("registry.supervise.pools.write_lease", lambda *_: None)
             workers_end()
         assert_squares(reg.map(square, range(4)).submit(), range(4))
 

@@ -47,7 +47,7 @@ def states_in(reg):
 
 def is_steward(process):
     with suppress(psutil.Error):
-        return any("registry.stages.steward" in word for word in process.cmdline())
+        return any("registry.supervise.steward_process" in word for word in process.cmdline())
     return False
 
 

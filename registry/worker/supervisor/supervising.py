@@ -105,23 +105,31 @@ class Supervisor:
     def claim(self) -> tuple[Assignment, Step] | None:
         """The next chunk, of the oldest submission that has one. If there is none, it settles `is_finished`."""
         worker, heartbeat = self._worker, self._heartbeat
-        is_check_due = worker.crew.is_pool and self._idle_since is not None and time.monotonic() >= self._next_check
-        is_last_round = is_check_due and is_released(worker.store.files, worker.crew)
+        is_search_due = False
+        has_rounds_to_come = False
         if worker.crew.is_pool:
+            is_search_due = self._idle_since is not None and time.monotonic() >= self._next_check
+            # The lease is read before the log, so that no round which came before the release is missed.
+            has_rounds_to_come = not (is_search_due and is_released(worker.store.files, worker.crew))
             worker.store.files.refresh(layout.LOG)  # or on NFS, a new round would stay unseen for up to a minute
         heartbeat.look(now=worker.crew.is_pool)
         heartbeat.beat()
+        if worker.crew.id not in heartbeat.state.submissions:
+            has_rounds_to_come = False
         assignments = self._open_assignments()
         with heartbeat.storing():
             claimed = self._first_claim(assignments, search=False)
-            may_get_more = any(each.claims.may_get_more(heartbeat.processes) for each in assignments)
-            is_over = is_last_round or not worker.crew.is_pool or worker.crew.id not in heartbeat.state.submissions
-            has_waited = self._idle_since is not None
-            if not claimed and (is_check_due or (is_over and has_waited and not may_get_more)):
+            may_get_offers = any(each.claims.may_get_more(heartbeat.processes) for each in assignments)
+            self.is_finished = not has_rounds_to_come and not may_get_offers
+            if self.is_finished and self._idle_since is not None:
+                is_search_due = True  # a chunk may have been given back while it waited
+            if not claimed and is_search_due:
                 self._next_check = time.monotonic() + max(0.25, heartbeat.processes / 20)
                 claimed = self._first_claim(assignments, search=True)
-        self.is_finished = is_over and not may_get_more
-        self._idle_since = None if claimed else self._idle_since or time.monotonic()
+        if claimed:
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = time.monotonic()
         return claimed
 
     def _open_assignments(self) -> list[Assignment]:

@@ -67,7 +67,7 @@ class Study:
             with suppress(psutil.Error):
                 environment = process.environ()
                 if environment.get("BENCHMARK_FOLDER") == str(self.folder) and "BATCHREG_INDEX" in environment:
-                    is_steward = any("registry.stages.steward" in word for word in process.cmdline())
+                    is_steward = any("registry.supervise.steward_process" in word for word in process.cmdline())
                     found["steward" if is_steward else "worker"].append(process)
         return found
 

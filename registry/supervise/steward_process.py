@@ -1,4 +1,4 @@
-"""The steward's own process: a driver's wait, with nobody there. dispatch/stewards.py starts it.
+"""The steward's own process: a driver's wait, with nobody there. stewards.py starts it.
 
 Each steward follows one submission. Once that is over, it starts the stages that are ready, whose submissions get
 stewards of their own, and ends. At a scheduler it does not stay while workers run: it queues a job that takes over
@@ -12,14 +12,16 @@ from dataclasses import replace
 
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, UncertainStart, fit_to_show
-from registry.dispatch import launching, stewards
+from registry.dispatch import launching
 from registry.dispatch.health import Health, is_gone, is_waiting
-from registry.dispatch.watch import Observation, Upcoming, Watch, nap, pause_after
-from registry.stages.advancing import start_ready
+from registry.dispatch.watch import Observation, Watch
 from registry.store import layout
 from registry.store.ids import IdSet
 from registry.store.stewards import Steward
 from registry.store.store import Store
+from registry.supervise import stewards
+from registry.supervise.driver import Driver
+from registry.supervise.pacing import Pacer, nap
 
 _RECORD_PATIENCE = 20  # seconds for its record to be committed, and to show on NFS
 _ACCOUNTING_LAG = 20  # for a scheduler to say whether a worker was cancelled
@@ -53,32 +55,29 @@ def _own_record(store: Store, key: str, token: str) -> Steward | None:
 
 def look_after(store: Store, steward: Steward) -> None:
     """Until its work is done, or a successor is queued."""
-    watch, began = Watch(store, respects_cancels=True), time.monotonic()
+    driver, pacer, began = Driver(store, is_steward=True), Pacer(least=0.05), time.monotonic()
     if not steward.is_detached:
         _await_explanations(store, steward)
     launches = _launches(store, steward)
     while (state := store.log.read()).stewards.get(steward.key) == steward:
-        ticked, submission = time.monotonic(), state.submissions.get(steward.key)
-        jobs = submission.owned if submission else IdSet()
-        observation = watch.tend(jobs, lambda _: _start_stages(store, watch), eager=not steward.is_detached)
+        stayed, submission = time.monotonic() - began, state.submissions.get(steward.key)
+        pacer.begin_tick()
+        observation, _ = driver.tick(submission.owned if submission else IdSet(), eager=not steward.is_detached)
+        # Their submissions get stewards of their own, so there is nothing more for this one to wait for.
+        driver.start_stages(stewards.unattended_stages(store, store.log.read()))
+        pacer.end_tick()
         if submission is None:  # so the stages have been seen to since it closed
-            stewards.leave_above_stages(store)
             stewards.record(store, steward, None)
+            stewards.ensure_stewards(store)
             return
         if steward.key not in store.log.read().submissions:
             continue
         if steward.is_detached:
-            nap(max(0.05, pause_after(ticked - began, time.monotonic() - ticked)), observation.snapshot)
-        elif _hands_on(store, steward, observation, launches, stayed=ticked - began):
+            nap(pacer.pause, observation.snapshot)
+        elif _hands_on(store, steward, observation, launches, stayed):
             return
         else:
             time.sleep(0.5)
-
-
-def _start_stages(store: Store, watch: Watch) -> Upcoming:
-    """Their submissions get stewards of their own, so there is nothing more for this one to wait for."""
-    start_ready(store, watch, stewards.unattended_stages(store, store.log.read()))
-    return Upcoming()
 
 
 def _await_explanations(store: Store, steward: Steward) -> None:
@@ -95,7 +94,7 @@ def _await_explanations(store: Store, steward: Steward) -> None:
 def _launches(store: Store, steward: Steward) -> int:
     state = store.log.read()
     submission = state.submissions.get(steward.key)
-    return len(state.submissions[submission.crew].launches) if submission else 0
+    return len(state.crew_of(submission).launches) if submission else 0
 
 
 def _hands_on(store: Store, steward: Steward, observation: Observation, launches: int, stayed: float) -> bool:
@@ -103,7 +102,7 @@ def _hands_on(store: Store, steward: Steward, observation: Observation, launches
     state, health = store.log.read(), observation.health.get(steward.key)
     if steward.key not in state.submissions:
         return False
-    crew = state.submissions[state.submissions[steward.key].crew]
+    crew = state.crew_of(state.submissions[steward.key])
     last, has_launched = crew.launches[-1], len(crew.launches) > launches
     is_refused = has_launched and last.ids == []
     if has_launched and last.ids:

@@ -12,7 +12,7 @@ from registry.base.resources import LADDERS
 from registry.base.units import show_count, to_count
 from registry.dispatch import launching
 from registry.dispatch.monitor import with_log
-from registry.dispatch.watch import Observation, Watch, pause_after
+from registry.dispatch.watch import Observation
 from registry.store import layout
 from registry.store.beats import read_beat
 from registry.store.causes import Cause
@@ -21,26 +21,22 @@ from registry.store.snapshot import Run, Snapshot
 from registry.store.stage_states import stage_states
 from registry.store.store import Store
 from registry.store.submissions import Launch, Submission
+from registry.supervise.driver import Driver
+from registry.supervise.pacing import Pacer
 from registry.worker.stop import STOP_SIGNALS
 
 
-def work(
-    store: Store,
-    watch: Watch,
-    processes: int | None,
-    say: Callable[[str], None],
-    start_stages: Callable[[], object],
-) -> None:
+def work(driver: Driver, processes: int | None, say: Callable[[str], None]) -> None:
     """Join one submission after another, until no job is left to any, and no stage is still to come."""
     processes = process.usable_cores() if processes is None else to_count(processes, "--processes")
     fruitless: dict[str, int] = {}  # for each submission that we have joined: turns in a row that brought nothing
-    idle_since = time.monotonic()
+    store, watch, pacer = driver.store, driver.watch, Pacer(least=0.05)
     while True:
-        ticked = time.monotonic()
-        start_stages()
-        observation = watch.look(eager=False, trusts_stewards=False)
+        pacer.begin_tick()
+        driver.start_stages(list(store.log.read().stages))
+        observation = watch.look(eager=False)
         snapshot = observation.snapshot
-        runs = [run for run in snapshot.runs.values() if _can_join(store, run) and run.left(snapshot.state)]
+        runs = [run for run in snapshot.runs_with(None) if _can_join(store, run)]
         if lost := [run for run in runs if _has_lost_chunks(observation, run)]:
             watch.fence(lost[0], observation.health[lost[0].submission.id])
         elif free := [run for run in runs if run.open_chunks or run.submission.id not in fruitless]:
@@ -48,9 +44,10 @@ def work(
             if key not in fruitless:
                 say(f"Joining a submission that has {show_count(len(run.left(snapshot.state)), 'job')} left.")
             fruitless[key] = _take_turn(store, run, processes, fruitless.get(key, 0))
-            idle_since = time.monotonic()
+            pacer.end_tick(has_news=True)
         elif any(_is_in_others_hands(observation, run) for run in runs) or _has_stages_to_come(store, snapshot):
-            time.sleep(max(0.05, pause_after(ticked - idle_since, time.monotonic() - ticked)))
+            pacer.end_tick()
+            time.sleep(pacer.pause)
         else:
             return say("Nothing is left to do.")
 

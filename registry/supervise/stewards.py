@@ -1,4 +1,4 @@
-"""Leaving a steward, asking after it, and ending it. What it does is in stages/steward.py."""
+"""Leaving a steward, asking after it, and ending it. What it does is in steward_process.py."""
 
 import base64
 import os
@@ -20,9 +20,10 @@ from registry.dispatch import launching
 from registry.dispatch.health import is_gone, is_waiting
 from registry.dispatch.monitor import with_log
 from registry.dispatch.poller import Poller
+from registry.dispatch.request import Request
 from registry.store import layout
 from registry.store.files import random_name, read_end
-from registry.store.ids import IdSet
+from registry.store.ids import NO_IDS, IdSet
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import Phase, stage_states, with_above
 from registry.store.state import State
@@ -83,8 +84,32 @@ class StewardMonitor:
         return Standing(True, f"A steward looks after the jobs: {how}")
 
 
-def leave_for(store: Store, submission: Submission) -> None:
-    """Make sure that a steward looks after an open submission, and after the stages that wait for it."""
+def ensure_stewards(
+    store: Store, unattended: IdSet = NO_IDS, *, request: Request | None = None, at_once: bool = False
+) -> None:
+    """Leave the stewards that are missing, and end those with nothing left to do. Doing it again changes nothing.
+
+    A submission needs one if it has some of the jobs `unattended`, or if a stage waits for it and wants one.
+    The `request` of a submit says where to leave one for stages that are ready now.
+    Unless `at_once`, a spare one that is running ends by itself.
+    """
+    state = store.log.read()
+    if not (unattended or state.stewards or unattended_stages(store, state)):
+        return
+    _dismiss_spare(store, at_once)
+    snapshot = store.snapshot()
+    awaited = jobs_awaited(store, snapshot)
+    for run in snapshot.runs_with(unattended | awaited):
+        # One that has failed or was cancelled is replaced only on request.
+        if run.left(snapshot.state) & unattended or run.submission.id not in snapshot.state.stewards:
+            _ensure_for(store, run.submission)
+    if request and _ready_stages(snapshot) & set(unattended_stages(store, snapshot.state)):
+        others = StewardMonitor(store).look(snapshot, ignored=snapshot.runs, eager=True)
+        if not any(standing.is_alive for standing in others.values()):
+            _leave(store, snapshot.state, random_name(), request.backend, request.options.resources)
+
+
+def _ensure_for(store: Store, submission: Submission) -> None:
     snapshot = store.snapshot()
     state = snapshot.state
     if submission.root != store.files.url or submission.id not in state.submissions:
@@ -93,7 +118,7 @@ def leave_for(store: Store, submission: Submission) -> None:
     if submission.id in standing and standing[submission.id].is_alive:
         return
     try:
-        backend = launching.backend_of(store, state.submissions[submission.crew])
+        backend = launching.backend_of(store, state.crew_of(submission))
     except RegistryError as error:
         return warn(f"No steward was left: {error}.")
     _leave(store, state, submission.id, backend, submission.options.resources)
@@ -108,33 +133,18 @@ def unattended_stages(store: Store, state: State) -> list[str]:
     ]
 
 
-def leave_above_stages(store: Store) -> None:
-    """Make sure that a steward looks after each submission that such a stage waits for."""
-    if names := unattended_stages(store, store.log.read()):
-        snapshot = store.snapshot()
-        state, states = snapshot.state, stage_states(snapshot)
-        waiting = [name for name in names if name in states and states[name].goes_on]
-        above = IdSet.union(map_.jobs for name in with_above(state, waiting) if (map_ := state.find_map(name)))
-        for run in snapshot.runs.values():
-            if run.left(state) & above:
-                leave_for(store, run.submission)
+def jobs_awaited(store: Store, snapshot: Snapshot) -> IdSet:
+    """The jobs that such stages wait for."""
+    state, names = snapshot.state, unattended_stages(store, snapshot.state)
+    states = stage_states(snapshot) if names else {}
+    waiting = [name for name in names if states[name].goes_on]
+    return IdSet.union(map_.jobs for name in with_above(state, waiting) if (map_ := state.find_map(name)))
 
 
-def leave_for_stages(store: Store, backend: Backend, resources: Mapping[str, Any]) -> None:
-    """After a stage's submit is held. If rows can be taken now, a steward on that backend starts at once."""
-    leave_above_stages(store)
-    snapshot = store.snapshot()
-    if _ready_stages(snapshot) & set(unattended_stages(store, snapshot.state)):
-        others = StewardMonitor(store).look(snapshot, ignored=snapshot.runs, eager=True)
-        if not any(standing.is_alive for standing in others.values()):
-            _leave(store, snapshot.state, random_name(), backend, resources)
-
-
-def renew(store: Store, submission: Submission) -> None:
-    """PBS deletes a job that waits for one which is cancelled before it ran, so after that a steward may be gone."""
-    steward = store.log.read().stewards.get(submission.id)
-    if steward and not steward.is_detached and not steward.problem:
-        leave_for(store, submission)
+def jobs_cared_for(state: State) -> IdSet:
+    """Those that a steward was left for."""
+    submissions = (state.submissions.get(key) for key, steward in state.stewards.items() if not steward.problem)
+    return IdSet.union(state.to_run(each) for each in submissions if each)
 
 
 def _leave(store: Store, seen: State, key: str, backend: Backend, resources: Mapping[str, Any]) -> None:
@@ -152,7 +162,8 @@ def _leave(store: Store, seen: State, key: str, backend: Backend, resources: Map
     try:
         _, is_ours = store.log.transact(decide)
     finally:
-        if spare := former if is_ours else steward:
+        spare = former if is_ours else steward
+        if spare:
             _cancel(store, spare)
     if steward.problem:
         warn(f"No steward was left, so lost workers are replaced only while something waits: {steward.problem}")
@@ -191,7 +202,7 @@ def queue(store: Store, state: State, steward: Steward, backend: Backend, delay:
     submission = state.submissions.get(steward.key)
     return backend.start_after(
         _command(store, steward),
-        after=[state.submissions[submission.crew].name] if submission else [],
+        after=[state.crew_of(submission).name] if submission else [],
         name=steward.name,
         resources=reveal(steward.resources),
         environment=_environment(store, backend),
@@ -201,7 +212,8 @@ def queue(store: Store, state: State, steward: Steward, backend: Backend, delay:
 
 def _command(store: Store, steward: Steward) -> list[str]:
     """It runs no setup lines: it has the submitter's environment, and must hand that on unchanged."""
-    python = [sys.executable, "-u", "-P", "-m", "registry.stages.steward", store.files.url, steward.key, steward.token]
+    python = [sys.executable, "-u", "-P", "-m", f"{__package__}.steward_process"]
+    python += [store.files.url, steward.key, steward.token]
     log = store.files.where(_log_path(steward)) if store.files.folder else os.devnull
     return launching.shell_command(
         [
@@ -267,8 +279,7 @@ def record(store: Store, steward: Steward, new: Steward | None) -> bool:
     return store.log.transact(decide)[1]
 
 
-def dismiss_spare(store: Store, *, at_once: bool = False) -> None:
-    """End the stewards that have nothing left to do. Unless `at_once`, one that is running ends by itself."""
+def _dismiss_spare(store: Store, at_once: bool) -> None:
     for steward in store.log.read().stewards.values():
         if steward.root == store.files.url and not _is_needed(steward, store.snapshot()):
             with suppress(StorageError):  # it will find out for itself

@@ -12,10 +12,10 @@ from registry.base.config import Config, load_config
 from registry.base.errors import RegistryError, warn
 from registry.base.threads import start_thread
 from registry.base.units import to_count
-from registry.dispatch import launching, opening, stewards
+from registry.dispatch import launching, opening
 from registry.dispatch.closing import close
 from registry.dispatch.request import Request, make_request
-from registry.dispatch.watch import Watch, await_exits
+from registry.dispatch.watch import await_exits
 from registry.store import layout
 from registry.store.beats import read_beat
 from registry.store.commits import SubmitCommit
@@ -23,6 +23,8 @@ from registry.store.files import random_name
 from registry.store.ids import IdSet
 from registry.store.store import Store
 from registry.store.submissions import Launch, Submission, write_lease
+from registry.supervise.driver import Driver
+from registry.supervise.stewards import ensure_stewards
 
 _entered: list["WarmWorkers"] = []  # innermost last. Threads share them, since work is often submitted from a thread
 os.register_at_fork(after_in_child=_entered.clear)
@@ -31,15 +33,14 @@ os.register_at_fork(after_in_child=_entered.clear)
 class WarmWorkers:
     """Workers that stay from `start` to `release`. Within a `with`, they also take the submits that name no others."""
 
-    def __init__(
-        self, store: Store, watch: Watch, count: int | None, backend: Any = None, resources: Any = None
-    ) -> None:
+    def __init__(self, driver: Driver, count: int | None, backend: Any = None, resources: Any = None) -> None:
+        store = driver.store
         store.check_writable("start workers")
         count = None if count is None else to_count(count, "count")
         request = make_request(load_config(), {"workers": count, "backend": backend, "resources": resources})
         if request.workers is None:
             raise ValueError(f"Say how many workers to keep on {type(request.backend).__name__}, as in workers(8).")
-        self.store, self._watch, self._request, self._count = store, watch, request, request.workers
+        self.store, self._driver, self._request, self._count = store, driver, request, request.workers
         self._pool: Submission | None = None
         self._keeping: threading.Thread | None = None
         self._is_started = False
@@ -108,7 +109,7 @@ class WarmWorkers:
             assert self._pool
             try:
                 self._renew_lease()
-                self._watch.keep_warm(self._pool.id)
+                self._driver.keep_warm(self._pool.id)
             except (RegistryError, OSError):
                 pass  # whoever waits meets the same trouble, and reports it
             except Exception as error:
@@ -131,10 +132,11 @@ class WarmWorkers:
             return
         write_lease(store.files, pool.id, is_ended=True)
         snapshot = store.snapshot()
-        rounds = [run for run in snapshot.runs.values() if run.submission.pool == pool.id != run.submission.id]
-        if unfinished := [run for run in rounds if run.left(snapshot.state)]:
-            for run in unfinished if self._request.unattended else ():
-                stewards.leave_for(store, run.submission)
+        rounds = snapshot.rounds_of(pool.id)
+        unfinished = IdSet.union(run.left(snapshot.state) for run in rounds)
+        if unfinished:
+            if self._request.unattended:
+                ensure_stewards(store, unfinished)
             return
         for run in rounds:
             close(store, run.submission.id)

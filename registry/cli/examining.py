@@ -18,12 +18,12 @@ from registry.base.units import show_count, show_seconds
 from registry.define.mapping import MapCall
 from registry.dispatch import stopping, submitting
 from registry.dispatch.request import Request, make_request
-from registry.dispatch.watch import Watch
 from registry.query.failures import causes
 from registry.query.stream import stream_results
 from registry.store.files import Files, random_name
 from registry.store.locations import open_files
 from registry.store.store import Store
+from registry.supervise.driver import Driver
 
 # Driver and worker exchange files and pickles through these. Whether the others matter depends on the user's code.
 _MODULES = {"batch-registry": "registry", "cloudpickle": "cloudpickle", "joblib": "joblib", "pyarrow": "pyarrow"}
@@ -51,12 +51,12 @@ def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterat
         stage = "storage"
         store = Store(trial, create=True)  # which tests the exclusive create
         yield Check(stage, True, f"in {place.url}, only one writer can create a file")
-        stage, watch = "script", Watch(store)
+        stage, driver = "script", Driver(store)
         MapCall(describe_machine, [range(1)], None, None, (None, None), "error").commit(store, config)
-        script = submitting.submit_script(store, watch, config, None, request)
+        script = submitting.submit_script(store, driver.watch, config, None, request)
         yield Check(stage, True, "this is what is submitted" if script else "this backend has none", script or "")
         stage, began = "job", time.monotonic()
-        node = _run_job(store, watch, config, request, timeout)
+        node = _run_job(driver, config, request, timeout)
         yield Check(stage, True, f"it ran on {node['host']}, and was back in {show_seconds(time.monotonic() - began)}")
         yield _compare(json.loads(describe_machine(0)), node)
     except RegistryError as error:
@@ -92,10 +92,11 @@ def _settings(config: Config, options: Mapping[str, Any]) -> Check:
     return Check("settings", True, source, "\n".join(lines))
 
 
-def _run_job(store: Store, watch: Watch, config: Config, request: Request, timeout: float) -> dict[str, Any]:
+def _run_job(driver: Driver, config: Config, request: Request, timeout: float) -> dict[str, Any]:
+    store = driver.store
     try:
-        submitting.submit(store, watch, config, None, request)
-        observation = watch.wait(None, timeout, lambda observation: None)
+        driver.submit(config, None, request)
+        *_, observation = driver.follow(None, timeout)
     finally:
         with suppress(RegistryError):
             stopping.cancel(store, None)

@@ -1,0 +1,1 @@
+"""Looking after work that is under way: waiting, stopping, warm workers and stewards. Start at driver.py."""
