@@ -19,7 +19,7 @@ from registry.adapters.callers import Caller, with_cells
 from registry.base.caches import BoundedCache
 from registry.freezing import origins, script_settings
 from registry.freezing.freeze import FrozenCode, freeze
-from registry.freezing.live_code import Changes, Moment
+from registry.freezing.live_code import LiveChanges, Moment
 from registry.freezing.members import functions_in
 from registry.freezing.sources import find_source
 from registry.freezing.strings import contents, is_formula_or_query
@@ -123,7 +123,7 @@ class MapCode:
     name: str
     columns: tuple[str, ...]
     frozen: FrozenCode
-    has_crc_marks: bool  # as in the maps that release 2 made
+    has_crc_marks: bool  # as in the maps that version 2 made
 
     def mark(self, variant: bytes) -> int:
         """Goes into a call's repeat number, to tell it from calls whose arguments are equal but not the same."""
@@ -152,7 +152,7 @@ class _Freezing:
         frozen = freeze(_target(call), {}, formulas, exactly=True)
         self._modules = frozen.module_names
         loaded = filter(None, map(sys.modules.get, self._modules))
-        self._changes = Changes(frozen.live.with_constants(loaded), moment)
+        self._changes = LiveChanges(frozen.live.with_constants(loaded), moment)
         self._surroundings = self._read_surroundings()
         self._period: object = None  # the last in which those were found the same
         columns = _columns(call)
@@ -164,17 +164,17 @@ class _Freezing:
             described = [sorted(parts.items()), columns, codes, script_settings.arithmetic()]
             return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
-        digest = digest_of(frozen.parts)
+        digest = digest_of(frozen.dependencies)
         stem = _identifier(function_name(call.function))
         # The name tells which marks a map has.
         name, crc_name = f"{stem}_{digest[12:24]}", f"{stem}_{digest[:12]}"
         state = store.log.read()
-        if frozen.unconcealed_parts:
-            # Release 2 named the map after a secret's value. Its code notes our name, to be found under a new value.
+        if frozen.unconcealed_dependencies:
+            # Version 2 named the map after a secret's value. Its code notes our name, to be found under a new value.
             frozen = frozen.noting(known_as=name)
             maps = state.maps.values()
             noted = (each.name for each in maps if each.versions[each.version].code.get("known_as") == name)
-            crc_name = next(noted, f"{stem}_{digest_of(frozen.unconcealed_parts)[:12]}")
+            crc_name = next(noted, f"{stem}_{digest_of(frozen.unconcealed_dependencies)[:12]}")
         frozen = frozen.detached(objects)
         has_crc_marks = state.find_map(name) is None and state.find_map(crc_name) is not None
         self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks)

@@ -14,7 +14,7 @@ from registry.base import secrets
 from registry.base.caches import BoundedCache
 from registry.freezing import byvalue, pickled_secrets, pickles, shared_values
 from registry.freezing.fingerprint import SCALARS, Walk
-from registry.freezing.live_code import Changes, LiveCode, Moment
+from registry.freezing.live_code import LiveChanges, LiveCode, Moment
 from registry.freezing.reach import Reach
 from registry.store.objects import Objects
 from registry.values.cells import Cell, CellWriter
@@ -70,7 +70,7 @@ class CallValues:
         self._objects = objects
         self._writer = CellWriter(objects.put, arguments=True)
         self._known = BoundedCache[Hashable, Captured](_MOST_REMEMBERED)  # by what a value pickles to
-        self._classes: dict[type, Changes] = {}  # pickling remembers each class, with its methods' globals
+        self._classes: dict[type, LiveChanges] = {}  # pickling remembers each class, with its methods' globals
         self._without_secrets: set[bytes] = set()  # digests of pickles
         self._moment = Moment()
         # What has been read in this moment.
@@ -218,10 +218,10 @@ def _described(value: Any) -> tuple[bytes, Walk]:
     return hashlib.sha256(b"".join(words)).digest()[:8], walk
 
 
-def _changes_of(cls: type, moment: Moment) -> Changes:
+def _changes_of(cls: type, moment: Moment) -> LiveChanges:
     reach = Reach(cls, {}, closely=True)
     used = [*reach.used, *reach.follow_strings()]
-    return Changes(LiveCode.of(reach.walk, used), moment)
+    return LiveChanges(LiveCode.of(reach.walk, used), moment)
 
 
 def _library(kind: type) -> str:

@@ -33,7 +33,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _INERT: set[type] = {list, tuple, range, str, set, frozenset, dict, deque, itertools.repeat, itertools.product}
 _INERT |= set(map(type, [{}.keys(), {}.values(), {}.items(), iter([]), iter(()), iter(range(0))]))
 
-Call = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]  # a function, its arguments and its keywords
+GivenCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]  # a function, its arguments and its keywords
 
 _open: "weakref.WeakSet[Rounds]" = weakref.WeakSet()
 
@@ -68,7 +68,7 @@ class RegistryExecutor(Executor):
         return self._submit_together([(fn, args, kwargs)], self._rounds.period)[0]
 
     def _submit_together(
-        self, calls: Sequence[Call], period: object, around: Around = nullcontext, check: Check | None = None
+        self, calls: Sequence[GivenCall], period: object, around: Around = nullcontext, check: Check | None = None
     ) -> list[Future[Any]]:
         """What these calls share, be it a global or an argument, is read once."""
         self._check_open()

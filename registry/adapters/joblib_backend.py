@@ -23,7 +23,7 @@ from joblib.parallel import (
 
 from registry.adapters.call_values import Keyed
 from registry.adapters.callers import inside_parallel
-from registry.adapters.executor import Call, RegistryExecutor
+from registry.adapters.executor import GivenCall, RegistryExecutor
 from registry.base.errors import warn
 from registry.freezing import generators, script_warnings
 
@@ -50,7 +50,7 @@ def _watch_parallels() -> None:
     call = Parallel.__call__
 
     @functools.wraps(call)
-    def watched_call(self: Any, iterable: Iterable[Call]) -> Any:
+    def watched_call(self: Any, iterable: Iterable[GivenCall]) -> Any:
         if not isinstance(self._backend, RegistryBackend):
             _tell_of_other_backend(self)
         elif self.n_jobs == _UNSET:
@@ -78,13 +78,13 @@ def _tell_of_other_backend(parallel: Any) -> None:
     )
 
 
-def _peek_for_shared_generator(calls: Iterable[Call]) -> tuple[Iterable[Call], bool]:
+def _peek_for_shared_generator(calls: Iterable[GivenCall]) -> tuple[Iterable[GivenCall], bool]:
     """The calls, and whether the first two are given one random generator.
 
     Without us and without n_jobs, each draws where the last stopped. Copies would all give the same numbers.
     """
 
-    def generators_of(call: Call) -> set[int]:
+    def generators_of(call: GivenCall) -> set[int]:
         _, args, kwargs = call
         return {id(value) for value in (*args, *kwargs.values()) if generators.is_generator(type(value))}
 
@@ -162,7 +162,7 @@ class RegistryBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             future.add_done_callback(on_done)
         return futures
 
-    def _submit_batch(self, batch: Sequence[Call]) -> list[Future[Any]]:
+    def _submit_batch(self, batch: Sequence[GivenCall]) -> list[Future[Any]]:
         calls = []
         for function, args, kwargs in batch:
             if type(function).__name__ == "_FuncWrapper" and type(function).__module__.startswith("sklearn."):

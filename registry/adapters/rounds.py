@@ -237,12 +237,13 @@ class Rounds:
         objects: set[str] = set()
         variants: dict[int, bytes] = {}  # by row
         for slot, column in enumerate(columns):
-            for row, value in enumerate(column) if Captured in map(type, column) else ():
-                if type(value) is Captured:
-                    column[row] = value.cell
-                    objects.update(value.objects)
-                    if value.variant:
-                        variants[row] = variants.get(row, b"") + b"%d:%s" % (slot, value.variant)
+            if Captured in map(type, column):
+                for row, value in enumerate(column):
+                    if type(value) is Captured:
+                        column[row] = value.cell
+                        objects.update(value.objects)
+                        if value.variant:
+                            variants[row] = variants.get(row, b"") + b"%d:%s" % (slot, value.variant)
         # Not in the identity, so that equal arguments stay equal in SQL.
         marks = {row: code.mark(variant) for row, variant in variants.items()}
         for row, mark in marks.items():
@@ -296,7 +297,7 @@ class Rounds:
     def _look_for_stuck_calls(self, snapshot: Snapshot, left: IdSet) -> None:
         """Only an idle worker takes over the calls behind a slow one. So, when some wait, send no more for a moment."""
         now = time.monotonic()
-        chunks = (step.jobs & left for run in snapshot.runs.values() for step in run.held)
+        chunks = (step.jobs & left for run in snapshot.runs.values() for step in run.claimed)
         self._front_since = {jobs.start: self._front_since.get(jobs.start, now) for jobs in chunks if len(jobs) > 1}
         stuck = [job_id for job_id, since in self._front_since.items() if now - since > _STUCK_SECONDS]
         self._is_holding_back = any(now - self._front_since[job_id] < 2 * _STUCK_SECONDS for job_id in stuck)

@@ -31,14 +31,14 @@ _ESSENTIAL = ("python", *_MODULES)
 
 
 @dataclass(frozen=True)
-class Check:
+class Finding:
     name: str
     ok: bool
     summary: str
     details: str = ""
 
 
-def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterator[Check]:
+def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterator[Finding]:
     """`options` are those of `submit`. It ends at the first check that the later ones depend on, if that fails."""
     place = open_files(location)
     if place.folder and not os.path.isdir(place.folder):
@@ -50,18 +50,20 @@ def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterat
         yield _settings(config, options)
         stage = "storage"
         store = Store(trial, create=True)  # which tests the exclusive create
-        yield Check(stage, True, f"in {place.url}, only one writer can create a file")
+        yield Finding(stage, True, f"in {place.url}, only one writer can create a file")
         stage, driver = "script", Driver(store)
         MapCall(describe_machine, [range(1)], None, None, (None, None), "error").commit(store, config)
         script = submitting.submit_script(store, driver.watch, config, None, request)
-        yield Check(stage, True, "this is what is submitted" if script else "this backend has none", script or "")
+        yield Finding(stage, True, "this is what is submitted" if script else "this backend has none", script or "")
         stage, began = "job", time.monotonic()
         node = _run_job(driver, config, request, timeout)
-        yield Check(stage, True, f"it ran on {node['host']}, and was back in {show_seconds(time.monotonic() - began)}")
+        yield Finding(
+            stage, True, f"it ran on {node['host']}, and was back in {show_seconds(time.monotonic() - began)}"
+        )
         yield _compare(json.loads(describe_machine(0)), node)
     except RegistryError as error:
         summary, _, details = str(error).partition("\n")
-        yield Check(stage, False, summary, details)
+        yield Finding(stage, False, summary, details)
     finally:
         if stage != "settings":
             _delete(open_files(trial))
@@ -81,7 +83,7 @@ def describe_machine(_: int) -> str:
     return json.dumps({"host": process.host(), "executable": sys.executable, "versions": versions})
 
 
-def _settings(config: Config, options: Mapping[str, Any]) -> Check:
+def _settings(config: Config, options: Mapping[str, Any]) -> Finding:
     settings = asdict(config) | {"backend": options.get("backend") or config.backend}
     settings["resources"] |= options.get("resources", {})
     path = settings.pop("path")
@@ -89,7 +91,7 @@ def _settings(config: Config, options: Mapping[str, Any]) -> Check:
     if os.environ.get("BATCHREG_BACKEND") and not options.get("backend"):
         source += "; BATCHREG_BACKEND names the backend"
     lines = [f"{key} = {json.dumps(value, default=str)}" for key, value in settings.items() if value not in (None, {})]
-    return Check("settings", True, source, "\n".join(lines))
+    return Finding("settings", True, source, "\n".join(lines))
 
 
 def _run_job(driver: Driver, config: Config, request: Request, timeout: float) -> dict[str, Any]:
@@ -110,7 +112,7 @@ def _run_job(driver: Driver, config: Config, request: Request, timeout: float) -
     return dict(json.loads(next(stream_results(store.files, snapshot, snapshot.done, None, str))))
 
 
-def _compare(driver: dict[str, Any], node: dict[str, Any]) -> Check:
+def _compare(driver: dict[str, Any], node: dict[str, Any]) -> Finding:
     here, there = driver["versions"], node["versions"]
     differing = sorted(name for name in here.keys() | there.keys() if here.get(name) != there.get(name))
     lines = [
@@ -123,7 +125,7 @@ def _compare(driver: dict[str, Any], node: dict[str, Any]) -> Check:
         summary = f"the node differs in {show_count(len(differing), 'package')}, which matters if your code uses them"
     else:
         summary = f"the node has the same Python ({node['executable']}) and {show_count(len(here) - 1, 'package')}"
-    return Check("versions", not essential, summary, "\n".join(lines))
+    return Finding("versions", not essential, summary, "\n".join(lines))
 
 
 def _delete(files: Files) -> None:

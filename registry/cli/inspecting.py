@@ -20,7 +20,7 @@ from registry.cli.watching import looks_at
 if TYPE_CHECKING:
     from registry.api.selection import Selection
 
-Log = tuple[dict[str, Any], bytes]  # whose it is, and its content
+CallLog = tuple[dict[str, Any], bytes]  # whose it is, and its content
 
 _TRACEBACKS_SHOWN = 5
 
@@ -119,7 +119,7 @@ def _only(jobs: "Selection", job_id: int) -> "Selection":
     return jobs._subset(jobs._among(snapshot) & IdSet.of([job_id]))
 
 
-def _job_logs(jobs: "Selection") -> Iterator[Log]:
+def _job_logs(jobs: "Selection") -> Iterator[CallLog]:
     from registry.query.logs import job_logs
 
     snapshot = jobs._store.snapshot()
@@ -128,7 +128,7 @@ def _job_logs(jobs: "Selection") -> Iterator[Log]:
     )
 
 
-def _followed_logs(jobs: "Selection", *, whole_lines: bool) -> Iterator[Log]:
+def _followed_logs(jobs: "Selection", *, whole_lines: bool) -> Iterator[CallLog]:
     from registry.query.logs import followed_logs
 
     looks = ((look.observation.snapshot, look.overview.jobs) for look in looks_at(jobs))
@@ -137,7 +137,7 @@ def _followed_logs(jobs: "Selection", *, whole_lines: bool) -> Iterator[Log]:
         sys.stdout.flush()  # by now it has been written, and the next may be long in coming
 
 
-def _worker_logs(jobs: "Selection", wanted: str) -> Iterator[Log]:
+def _worker_logs(jobs: "Selection", wanted: str) -> Iterator[CallLog]:
     from registry.dispatch.history import histories
 
     found = histories(jobs._store)
@@ -157,7 +157,7 @@ def _node_name(worker: str) -> str:
     return ".".join(worker.split(".")[:2])
 
 
-def _matching(logs: Iterable[Log], pattern: re.Pattern[str]) -> Iterator[Log]:
+def _matching(logs: Iterable[CallLog], pattern: re.Pattern[str]) -> Iterator[CallLog]:
     for owner, content in logs:
         if lines := [line for line in content.splitlines() if pattern.search(line.decode(errors="replace"))]:
             yield owner, b"\n".join(lines) + b"\n"

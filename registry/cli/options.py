@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from registry.api.registry import Registry
     from registry.api.selection import Selection
 
-Command = Callable[..., None]
+Handler = Callable[..., None]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 dry_run_flag = click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
@@ -38,7 +38,7 @@ def existing(location: str) -> "Registry":
     return Registry._existing(location)
 
 
-def selection(command: Command) -> Command:
+def selection(command: Handler) -> Handler:
     """REGISTRY, --map and --where become the command's first argument: the jobs that they select."""
 
     @click.argument("registry")
@@ -53,7 +53,7 @@ def selection(command: Command) -> Command:
     return selecting
 
 
-def resource_options(command: Command) -> Command:
+def resource_options(command: Handler) -> Handler:
     """An option for each resource. The command gets those that were given, as `resources`."""
 
     @functools.wraps(command)
@@ -61,7 +61,7 @@ def resource_options(command: Command) -> Command:
         given = {name: options.pop(name) for name in _RESOURCES}
         command(*arguments, resources={k: v for k, v in given.items() if v not in (None, ())}, **options)
 
-    decorated: Command = gathering
+    decorated: Handler = gathering
     for name, settings in reversed(_RESOURCES.items()):
         decorated = click.option(f"--{name}", **settings)(decorated)
     return decorated

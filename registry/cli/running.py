@@ -7,7 +7,7 @@ import click
 
 from registry.base.errors import RegistryError
 from registry.base.units import show_count, to_seconds
-from registry.cli.options import Command, backend_option, existing, json_flag, resource_options, selection
+from registry.cli.options import Handler, backend_option, existing, json_flag, resource_options, selection
 from registry.cli.output import say, show, show_json, show_outcome, show_status
 from registry.dispatch.options import OPTIONS
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _yes_flag = click.option("--yes", "-y", is_flag=True, help="Don't ask.")
 
 
-def submit_options(command: Command) -> Command:
+def submit_options(command: Handler) -> Handler:
     """A flag for each option of `submit`. The command gets them by their names in Python."""
     for option in reversed(OPTIONS):
         flag = "--" + option.name.replace("_", "-")

@@ -45,10 +45,11 @@ class CallRows:
     def __exit__(self, *_: object) -> None:
         with self._cleanup:
             # A refused or needless split is as large as the table, so it is not left for `clean`.
-            for ref in self.split.files if self.split else ():
-                if ref["path"] not in self._kept:
-                    with suppress(StorageError):
-                        self.store.files.delete(ref["path"])
+            if self.split:
+                for ref in self.split.files:
+                    if ref["path"] not in self._kept:
+                        with suppress(StorageError):
+                            self.store.files.delete(ref["path"])
 
     @cached_property
     def files(self) -> Files:
@@ -68,9 +69,9 @@ class CallRows:
             axis = Axis(len(numbers), (column_name(ARGUMENT, source.names[0], "int"),), numbers.start, numbers.step)
             digest = repr((source.names, len(numbers), numbers.start, numbers.step)).encode()
         else:
-            from registry.define.staging import stage
+            from registry.define.staging import spool
 
-            axis, digest = stage(source, self.files, self.store.objects.put, repeats)
+            axis, digest = spool(source, self.files, self.store.objects.put, repeats)
             self._has_repeats = repeats is not None
         self.add_axis(axis, digest)
         return axis, digest

@@ -172,9 +172,11 @@ class MapCall:
         map_ = state.find_map(self.name) or Map(max(state.maps, default=-1) + 1, self.name, version.arguments)
         if not version.for_executor and (stored := map_.versions.get(map_.version)):
             # This code replaces the stored one, so it must also serve the formulas of jobs that are waiting.
-            if recall_names(self._fn, stored.parts.keys() - self._frozen.parts.keys()):
+            if recall_names(self._fn, stored.dependencies.keys() - self._frozen.dependencies.keys()):
                 self._frozen = self._freeze()
-            version = replace(version, parts=self._frozen.parts | version.parts, stamp=self._frozen.stamp)
+            version = replace(
+                version, dependencies=self._frozen.dependencies | version.dependencies, stamp=self._frozen.stamp
+            )
         version = recognise(version, self._frozen, map_)
         reset = to_rerun(snapshot, map_, version, self.on_change)
         return map_, version, MapCommit(map_.number, self.name, version.arguments, version.id, reset=reset)

@@ -22,17 +22,17 @@ from registry.values import arrays
 from registry.values.names import parse_column
 
 
-def with_repeats(rows: JobRows, stage_files: Files, config: Config) -> JobRows:
+def with_repeats(rows: JobRows, spool_files: Files, config: Config) -> JobRows:
     """The same rows, each numbered among those equal to it. Mostly there are none such, and nothing changes."""
     (part,) = rows.parts
     numbers = []
     for axis in part.axes:
-        alone = JobRows.of(stage_files, [axis], axis.rows)
+        alone = JobRows.of(spool_files, [axis], axis.rows)
         if axis.files and not _plainly_distinct(alone):
-            numbers.append(_repeats(alone, stage_files, config))
+            numbers.append(_repeats(alone, spool_files, config))
     if not any(map(len, numbers)):
         return rows
-    repeats = numbers[0] if len(part.axes) == 1 else _repeats(rows, stage_files, config)
+    repeats = numbers[0] if len(part.axes) == 1 else _repeats(rows, spool_files, config)
 
     def numbered() -> Iterator[pa.Table]:
         repeated, start = IdSet.from_arrow(repeats["job_id"]), 0
@@ -43,9 +43,9 @@ def with_repeats(rows: JobRows, stage_files: Files, config: Config) -> JobRows:
             column = here[REPEAT].take(pc.index_in(ids, arrays.whole(here["job_id"])))
             yield table.drop_columns("job_id").append_column(REPEAT, column)
 
-    axis = write_axis(numbered(), stage_files, lambda: f"{random_name()}.parquet")
+    axis = write_axis(numbered(), spool_files, lambda: f"{random_name()}.parquet")
     objects = tuple(name for each in part.axes for name in each.objects)
-    return JobRows.of(stage_files, [replace(axis, objects=objects)], part.count)
+    return JobRows.of(spool_files, [replace(axis, objects=objects)], part.count)
 
 
 def _plainly_distinct(rows: JobRows) -> bool:
@@ -72,11 +72,11 @@ def _has_rising_column(rows: JobRows) -> bool:
     return True
 
 
-def _repeats(rows: JobRows, stage_files: Files, config: Config) -> pa.Table:
+def _repeats(rows: JobRows, spool_files: Files, config: Config) -> pa.Table:
     """The rows that repeat an earlier one, in order, each with its number."""
     from registry.query.session import Session
 
-    with Session(stage_files, config) as session:
+    with Session(spool_files, config) as session:
         scan, columns = _spooled(session, rows)
         keys = ", ".join(map(identifier, columns))
         twins = f"SELECT hash({keys}) FROM {scan} GROUP BY ALL HAVING count(*) > 1"

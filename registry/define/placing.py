@@ -74,12 +74,12 @@ def materialise(rows: JobRows, files: Files, new_path: Callable[[], str]) -> Axi
     return replace(write_axis(map(used_columns, rows.tables()), files, new_path), objects=objects)
 
 
-def restore_parts(files: Files, map_: Map, stage_files: Files, staged: Sequence[Axis]) -> None:
+def restore_parts(files: Files, map_: Map, spool_files: Files, spooled: Sequence[Axis]) -> None:
     """Mapping the same rows again puts back their files, which a purge by age takes first."""
-    fresh = {(ref["size"], ref["crc32"]): ref for axis in staged for ref in axis.files}
+    fresh = {(ref["size"], ref["crc32"]): ref for axis in spooled for ref in axis.files}
     for ref in (ref for part in map_.parts for axis in part.axes for ref in axis.files):
         if same := fresh.get((ref["size"], ref["crc32"])):
             try:
                 files.check(ref)
             except DamageError:
-                files.receive(ref["path"], stage_files.checked_blocks(same), atomic=True)
+                files.receive(ref["path"], spool_files.checked_blocks(same), atomic=True)

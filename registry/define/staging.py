@@ -32,10 +32,10 @@ def is_identifying(column: str) -> bool:
     return parsed is not None and parsed.tag in (*PLAIN_TAGS, IDENTITY)
 
 
-def stage(
-    source: ArgumentSource, stage_files: Files, put: Callable[[bytes], str], repeats: Sequence[int] | None = None
+def spool(
+    source: ArgumentSource, spool_files: Files, put: Callable[[bytes], str], repeats: Sequence[int] | None = None
 ) -> tuple[Axis, bytes]:
-    """An axis whose files are in `stage_files`, and a digest of its rows."""
+    """An axis whose files are in `spool_files`, and a digest of its rows."""
     objects: dict[str, None] = {}
     digest = hashlib.blake2b()
 
@@ -50,7 +50,7 @@ def stage(
             digest.update(arrays.to_ipc(table.select(sorted(filter(is_identifying, table.column_names)))))
             yield table
 
-    axis = write_axis(tables(), stage_files, lambda: f"{random_name()}.parquet")
+    axis = write_axis(tables(), spool_files, lambda: f"{random_name()}.parquet")
     return replace(axis, objects=tuple(objects)), digest.digest()
 
 
@@ -115,10 +115,11 @@ def _refusal(name: str, position: int, error: BaseException | None) -> Exception
 
 
 def refuse_secrets(tables: Iterable[pa.Table]) -> None:
-    for table in tables if secrets.current() else ():
-        if found := find_secret(table):
-            column = parse_column(found[0])
-            raise refusal(f"The argument {column.name if column else found[0]!r}", found[1])
+    if secrets.current():
+        for table in tables:
+            if found := find_secret(table):
+                column = parse_column(found[0])
+                raise refusal(f"The argument {column.name if column else found[0]!r}", found[1])
 
 
 def write_axis(tables: Iterable[pa.Table], files: Files, new_path: Callable[[], str]) -> Axis:

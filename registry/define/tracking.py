@@ -78,12 +78,13 @@ class TrackedFiles:
 
     def _jobs_having(self, map_: Map, names: Sequence[str], paths: set[bytes]) -> dict[bytes, IdSet]:
         found: dict[bytes, list[int]] = {}
-        for table in JobRows(self._files, map_.parts, map_.all_jobs).tables() if paths - self._const else ():
-            for rows, values in _paths_in(table, names):
-                ids = table["job_id"].take(rows).to_pylist()
-                for job_id, path in zip(ids, values.to_pylist(), strict=True):
-                    if path in paths:
-                        found.setdefault(path, []).append(job_id)
+        if paths - self._const:
+            for table in JobRows(self._files, map_.parts, map_.all_jobs).tables():
+                for rows, values in _paths_in(table, names):
+                    ids = table["job_id"].take(rows).to_pylist()
+                    for job_id, path in zip(ids, values.to_pylist(), strict=True):
+                        if path in paths:
+                            found.setdefault(path, []).append(job_id)
         return {path: IdSet.of(ids) for path, ids in found.items()} | dict.fromkeys(paths & self._const, map_.all_jobs)
 
 

@@ -38,10 +38,12 @@ def make_version(frozen: FrozenCode, call: str, names: Sequence[str], seed: Any,
             if name not in names:
                 raise ValueError(f"seed_by names {name!r}, which is no argument. {suggest(str(name), names)}")
         seed_by = None if set(seed_by) == set(names) else sorted(set(seed_by))
-    parts = frozen.parts | {"seed": str(seed), "seed_by": str(seed_by)}
+    dependencies = frozen.dependencies | {"seed": str(seed), "seed_by": str(seed_by)}
     if call == "group":
-        parts["the use of groups"] = "yes"
-    return Version(_hash(sorted(parts.items())), parts, frozen.stamp, {}, call, tuple(names), seed, seed_by)
+        dependencies["the use of groups"] = "yes"
+    return Version(
+        _hash(sorted(dependencies.items())), dependencies, frozen.stamp, {}, call, tuple(names), seed, seed_by
+    )
 
 
 def _hash(value: Any) -> str:
@@ -50,12 +52,12 @@ def _hash(value: Any) -> str:
 
 def recognise(version: Version, frozen: FrozenCode, map_: Map) -> Version:
     """The version under the id of a stored one that it equals, in all that the stored one tracked."""
-    not_of_code = {label: digest for label, digest in version.parts.items() if label not in frozen.parts}
-    unconcealed = replace(version, parts=version.parts | frozen.unconcealed_parts)
+    not_of_code = {label: digest for label, digest in version.dependencies.items() if label not in frozen.dependencies}
+    unconcealed = replace(version, dependencies=version.dependencies | frozen.unconcealed_dependencies)
     for stored in sorted(map_.versions.values(), key=lambda stored: stored.id != map_.version):
         if is_same_code(stored, version) or is_same_code(stored, unconcealed):
-            return replace(version, id=stored.id, parts=stored.parts | version.parts)
-        if _is_of_format_1(stored) and stored.parts == frozen.first_parts | not_of_code:
+            return replace(version, id=stored.id, dependencies=stored.dependencies | version.dependencies)
+        if _is_of_format_1(stored) and stored.dependencies == frozen.format_1_dependencies | not_of_code:
             return replace(version, id=stored.id)
     while version.id in map_.versions:  # taken by other code, which has come to track more than its id says
         version = replace(version, id=_hash(version.id))
@@ -75,10 +77,10 @@ def version_to_store(
     what this `map` was given. But a pickle can differ on each run, and a finished script must write nothing.
     """
     stored = map_.versions.get(version.id)
-    if stored and stored.code and replace(stored, code={}, parts=version.parts) == version:
+    if stored and stored.code and replace(stored, code={}, dependencies=version.dependencies) == version:
         has_work = bool(map_.jobs - snapshot.done - snapshot.pending)
         if adds_work or has_work:
-            will_do = stored.code["bundle"] == frozen.bundle_name and stored.parts == version.parts
+            will_do = stored.code["bundle"] == frozen.bundle_name and stored.dependencies == version.dependencies
         else:  # for the sake of a later reset
             will_do = stored.code.get("settings") == frozen.settings.digest
         if will_do and ("secrets" in stored.code or not frozen.has_secrets):
@@ -107,10 +109,12 @@ def _is_of_format_1(stored: Version) -> bool:
 
 
 def _changed_labels(old: Version, new: Version) -> list[str]:
-    in_both = old.parts.keys() & new.parts.keys()
+    in_both = old.dependencies.keys() & new.dependencies.keys()
     optional = NAMED_BY_ARGUMENT, ASSUMPTIONS
-    labels = (label for label in new.parts | old.parts if label in in_both or not label.endswith(optional))
-    return [label for label in labels if old.parts.get(label) != new.parts.get(label)]
+    labels = (
+        label for label in new.dependencies | old.dependencies if label in in_both or not label.endswith(optional)
+    )
+    return [label for label in labels if old.dependencies.get(label) != new.dependencies.get(label)]
 
 
 def differences(old: Version, new: Version) -> str:

@@ -15,14 +15,14 @@ from registry.store.notes import Note, noted
 from registry.store.result_files import jobs_of
 from registry.store.snapshot import MAYBE_STARTED, Run, Snapshot
 from registry.store.state import State
-from registry.store.steps import HELD, OPEN, SEALED, Steps
+from registry.store.steps import CLAIMED, OPEN, SEALED, Steps
 from registry.store.store import Store
 from registry.store.submissions import Submission, is_released
 
 CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
 
 
-def withdraw(store: Store, run: Run, jobs: IdSet) -> IdSet:
+def bar_from_starting(store: Store, run: Run, jobs: IdSet) -> IdSet:
     """Make sure that a run_once submission starts none of these jobs. Returns those for which it is too late to."""
     steps, unsafe = Steps(store.files, run.submission), IdSet()
     cancelled_at = max((note.commit for note in store.log.read().cancelled if note.jobs & jobs), default=0)
@@ -31,12 +31,12 @@ def withdraw(store: Store, run: Run, jobs: IdSet) -> IdSet:
     while to_visit:
         step = to_visit.pop()
         while step.state != SEALED and (here := step.jobs & jobs):
-            if step.state == HELD and not process.is_gone(step.process):
+            if step.state == CLAIMED and not process.is_gone(step.process):
                 beat = read_beat(store.files, run.submission.crew, step.worker)
                 has_heard = beat and beat.process == step.process and 0 < cancelled_at <= beat.commit
                 unsafe |= here & steps.buffer(step).caught_up(store.files).called if has_heard else here
                 break
-            free = steps.fenced(step, is_dead=True, cause=Cause.DIED) if step.state == HELD else step
+            free = steps.fenced(step, is_dead=True, cause=Cause.DIED) if step.state == CLAIMED else step
             taken = steps.take(replace(free, jobs=free.jobs - jobs, state=OPEN if free.jobs - jobs else SEALED))
             try:  # whoever got there first may be a worker, or another driver that is withdrawing them too
                 step = taken or steps.read(step.chunk, step.number + 1)
@@ -64,7 +64,7 @@ def close(store: Store, submission_id: str, reason: str = "", *, has_workers: bo
             return None, None
         maybe_started = IdSet()
         if run.submission.options.run_once:
-            maybe_started = withdraw(store, run, run.unrecorded)
+            maybe_started = bar_from_starting(store, run, run.unrecorded)
             if (run := store.snapshot().runs.get(submission_id)) is None:
                 return None, None
             maybe_started = (maybe_started & run.unrecorded) | run.maybe_started
@@ -96,6 +96,6 @@ def _await_last_flushes(store: Store, submission_id: str) -> None:
     """Workers whose jobs another process has just cancelled may hold results that closing would shut out."""
     deadline = time.monotonic() + CANCEL_PATIENCE
     while time.monotonic() < deadline and (run := store.snapshot().runs.get(submission_id)):
-        if not any(step.jobs & run.unrecorded and not process.is_gone(step.process) for step in run.held):
+        if not any(step.jobs & run.unrecorded and not process.is_gone(step.process) for step in run.claimed):
             return
         time.sleep(0.05)

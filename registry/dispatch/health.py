@@ -14,7 +14,7 @@ from registry.store.causes import Cause
 from registry.store.steps import Step
 from registry.store.submissions import Launch
 
-Worker = tuple[int, int]  # launch and index
+WorkerId = tuple[int, int]  # launch and index
 
 LONG_SILENCE = 10  # times lost_after, when the scheduler gives no answer or a wrong one
 LONGEST_OUTAGE = 3600
@@ -58,7 +58,7 @@ class Heard(NamedTuple):
 class Evidence:
     """About one worker."""
 
-    worker: Worker
+    worker: WorkerId
     state: WorkerState | None
     now: float
     lost_after: float
@@ -72,7 +72,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class End:
-    worker: Worker
+    worker: WorkerId
     cause: Cause
     reason: str
     time: float
@@ -87,7 +87,7 @@ class Health:
     """Of the workers that run one submission."""
 
     launches: tuple[Launch, ...]
-    active: dict[Worker, WorkerState | None] = field(default_factory=dict)  # all that have not ended
+    active: dict[WorkerId, WorkerState | None] = field(default_factory=dict)  # all that have not ended
     ended: list[End] = field(default_factory=list)
     lost_steps: list[tuple[Step, End]] = field(default_factory=list)
     outage: str = ""
@@ -95,15 +95,15 @@ class Health:
     is_awaiting_scheduler: bool = False  # it is down, so a launch would only be refused
 
     @property
-    def waiting(self) -> dict[Worker, WorkerState]:
+    def waiting(self) -> dict[WorkerId, WorkerState]:
         return {worker: state for worker, state in self.active.items() if state and is_waiting(state)}
 
-    def id_of(self, worker: Worker) -> str | None:
+    def id_of(self, worker: WorkerId) -> str | None:
         ids = self.launches[worker[0]].ids
         return ids[worker[1]] if ids else None
 
 
-def worker_of(name: str) -> Worker:
+def worker_of(name: str) -> WorkerId:
     launch, index, _ = name.split(".")
     return int(launch), int(index)
 
@@ -171,7 +171,7 @@ def _judge_process(evidence: Evidence, heard: Heard) -> End | None:
 
 
 def judge_step(step: Step, holder: Presence, beat: Beat | None, evidence: Evidence, end: End | None) -> End | None:
-    """Whether a held chunk is lost. It can be while its worker is not: that may be requeued, or have other processes.
+    """Whether a claimed chunk is lost. It can be while its worker is not, if that is requeued or has others.
 
     `holder` is the process that claimed it, `beat` the last under that name, and `end` the verdict on its worker.
     """

@@ -10,7 +10,7 @@ from registry.store.beats import read_beat
 from registry.store.documents import document, read_document
 from registry.store.files import FileRef, Files, read_end, side_by_side
 from registry.store.snapshot import Run
-from registry.store.steps import HELD, Step, Steps
+from registry.store.steps import CLAIMED, Step, Steps
 from registry.store.store import Store
 
 
@@ -75,5 +75,5 @@ def _worker_logs(files: Files, submission: str) -> dict[str, str]:
 
 def _attempts(step: Step) -> Iterator[dict[str, Any]]:
     yield from step.attempts
-    if step.state == HELD:
+    if step.state == CLAIMED:
         yield step.attempt(time.time(), "held")

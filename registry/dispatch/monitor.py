@@ -19,7 +19,7 @@ from registry.dispatch.health import (
     Health,
     Heard,
     Presence,
-    Worker,
+    WorkerId,
     is_gone,
     is_waiting,
     judge_step,
@@ -49,8 +49,8 @@ class Monitor:
         self._poller = Poller(lambda: launching.backend_of(store, submission), submission.name, self._lost_after / 2)
         self._answer = Answer()
         self._beats: dict[str, tuple[Beat | None, float]] = {}  # and when each was read
-        self._ends: dict[Worker, End] = {}
-        self._running_since: dict[Worker, float] = {}
+        self._ends: dict[WorkerId, End] = {}
+        self._running_since: dict[WorkerId, float] = {}
 
     def assess(self, crew: Run, runs: list[Run], *, eager: bool) -> dict[str, Health]:
         """The health of each of `runs`: of `crew` itself, or of its rounds if it is a pool."""
@@ -75,11 +75,11 @@ class Monitor:
         )
         return {run.submission.id: replace(health, lost_steps=self._lost_steps(run, said)) for run in runs}
 
-    def _said(self) -> dict[Worker, WorkerState | None]:
+    def _said(self) -> dict[WorkerId, WorkerState | None]:
         launches, polled, states = self._submission.launches, self._answer.launches, self._answer.states
         recorded = {each for launch in launches for each in launch.ids or ()}
         strays = [state for each, state in (states or {}).items() if each not in recorded and not is_gone(state)]
-        said: dict[Worker, WorkerState | None] = {}
+        said: dict[WorkerId, WorkerState | None] = {}
         for number, launch in enumerate(launches):
             is_polled = polled[number : number + 1] == (launch,)
             for index in range(launch.count if launch.ids is None else len(launch.ids)):
@@ -99,7 +99,7 @@ class Monitor:
                 said[number, index] = state
         return said
 
-    def _seen_since_poll(self, run: Run) -> set[Worker]:
+    def _seen_since_poll(self, run: Run) -> set[WorkerId]:
         """An answer may be a minute old, and a worker that it calls queued may have taken a chunk since."""
         before = self._answer.steps
         moved = (step for chunk, step in run.steps.items() if chunk not in before or before[chunk].number < step.number)
@@ -110,7 +110,7 @@ class Monitor:
             return launching.is_starting(self._submission.id, launch)
         return not process.is_gone(launch.driver) and time.time() - launch.time < max(30, self._lost_after)
 
-    def _is_in_doubt(self, worker: Worker, state: WorkerState | None) -> bool:
+    def _is_in_doubt(self, worker: WorkerId, state: WorkerState | None) -> bool:
         if is_gone(state):
             end = self._ends.get(worker)
             return end is None or (not end.is_explained and state is not MISSING)
@@ -122,7 +122,7 @@ class Monitor:
         self._running_since.setdefault(worker, time.time())
         return time.time() - self._submission.launches[worker[0]].time > LONG_SILENCE * self._lost_after
 
-    def _evidence(self, worker: Worker, state: WorkerState | None) -> Evidence:
+    def _evidence(self, worker: WorkerId, state: WorkerState | None) -> Evidence:
         launch, silence = self._submission.launches[worker[0]], worker_silence(state, self._lost_after)
         slots = range(launch.manual_processes or self._submission.options.processes)
         beats = [beat for slot in slots if (beat := self._beat(f"{worker[0]}.{worker[1]}.{slot}", silence))]
@@ -152,7 +152,7 @@ class Monitor:
             self._beats[name] = (beat, now)
         return beat
 
-    def _has_surely_failed(self, worker: Worker, launch: Launch) -> bool:
+    def _has_surely_failed(self, worker: WorkerId, launch: Launch) -> bool:
         if self._is_copy:
             return False
         if self._poller.is_local and process.is_here(launch.driver) and not launch.manual_processes:
@@ -160,9 +160,9 @@ class Monitor:
         log = self._log_end(worker) or ""
         return "batchreg: " in log or "Traceback" in log
 
-    def _lost_steps(self, run: Run, said: dict[Worker, WorkerState | None]) -> list[tuple[Step, End]]:
+    def _lost_steps(self, run: Run, said: dict[WorkerId, WorkerState | None]) -> list[tuple[Step, End]]:
         lost = []
-        for step in run.held:
+        for step in run.claimed:
             worker, holder = worker_of(step.worker), _presence(step.process)
             evidence, end = Evidence(worker, said.get(worker), time.time(), self._lost_after), self._ends.get(worker)
             silence = step_silence(evidence.state, self._lost_after)
@@ -175,7 +175,7 @@ class Monitor:
                 lost.append((step, verdict))
         return lost
 
-    def _log_end(self, worker: Worker) -> str | None:
+    def _log_end(self, worker: WorkerId) -> str | None:
         return read_end(self._store.files, layout.worker_log(self._submission.id, *worker), 4096)
 
     def explain(self, health: Health) -> str:

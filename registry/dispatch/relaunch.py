@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from registry.base.resources import LADDERS
-from registry.dispatch.health import Health, Worker, worker_of
+from registry.dispatch.health import Health, WorkerId, worker_of
 from registry.store.causes import Cause
 from registry.store.snapshot import Run
 from registry.store.steps import OPEN
@@ -28,7 +28,7 @@ class Situation:
         return next(launch for launch in reversed(self.crew.launches) if not launch.manual_processes)
 
     @property
-    def active(self) -> list[Worker]:
+    def active(self) -> list[WorkerId]:
         """Without those that `batchreg work` runs, which come on top of the number asked for."""
         return [worker for worker in self.health.active if not self.crew.launches[worker[0]].manual_processes]
 
@@ -36,8 +36,8 @@ class Situation:
         return -(-processes // self.crew.options.processes)
 
 
-def busy(run: Run) -> set[Worker]:
-    return {worker_of(step.worker) for step in run.held}
+def busy(run: Run) -> set[WorkerId]:
+    return {worker_of(step.worker) for step in run.claimed}
 
 
 def replacement(situation: Situation, *, respects_cancels: bool = False, is_kept_warm: bool = False) -> Launch | None:

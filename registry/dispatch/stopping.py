@@ -50,7 +50,7 @@ def _is_still_running(store: Store, keys: set[str], jobs: IdSet, state: State) -
         if key not in keys:
             continue
         is_ending = not run.unrecorded - noted(state.cancelled) and not run.submission.pool
-        for step in run.held:
+        for step in run.claimed:
             if (is_ending or step.jobs & jobs) and not process.is_gone(step.process):
                 beat = None if is_ending else read_beat(store.files, run.submission.crew, step.worker)
                 if beat is None or beat.commit < state.number:

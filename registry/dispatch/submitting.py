@@ -10,7 +10,7 @@ from registry.base.config import Config
 from registry.base.errors import warn
 from registry.base.units import show_count
 from registry.dispatch import launching, opening
-from registry.dispatch.closing import withdraw
+from registry.dispatch.closing import bar_from_starting
 from registry.dispatch.plan import plan
 from registry.dispatch.request import Request
 from registry.dispatch.topping_up import top_up
@@ -27,7 +27,7 @@ from registry.store.state import State
 from registry.store.store import Store
 from registry.store.submissions import Launch, Submission
 
-HeldSubmit = tuple[str, str]  # a stage's name, and the id of the submit that waits for its rows
+DeferredId = tuple[str, str]  # a stage's name, and the id of the submit that waits for its rows
 
 
 class Submitted(NamedTuple):
@@ -42,18 +42,18 @@ def submit(store: Store, watch: Watch, config: Config, jobs: IdSet | None, reque
 
 
 def hand_over(
-    store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request, held: HeldSubmit | None = None
+    store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request, deferred: DeferredId | None = None
 ) -> Submission | None:
     """Make a submission of those jobs that are not done, queued or running. If it is refused, nothing has changed.
 
-    With `held`, it carries out that stage's submit, unless someone else has.
+    With `deferred`, it carries out that stage's submit, unless someone else has.
     """
     launching.environment_for(store)
     snapshot = _settled(store, watch, jobs)
-    wanted = _wanted(snapshot, jobs) if _is_due(snapshot, held) else IdSet()
+    wanted = _wanted(snapshot, jobs) if _is_due(snapshot, deferred) else IdSet()
     submission, left_out = None, wanted & snapshot.maybe_started
     if wanted - left_out:
-        handover = _Handover(store, watch, request, snapshot, held)
+        handover = _Handover(store, watch, request, snapshot, deferred)
         submission = handover.run(_submission(store, store.files, config, snapshot, wanted - left_out, request))
         left_out |= handover.left_out
     if left_out:
@@ -65,9 +65,9 @@ class _Handover:
     """Commits a planned submission, while other drivers may be after the same jobs."""
 
     def __init__(
-        self, store: Store, watch: Watch, request: Request, planned_from: Snapshot, held: HeldSubmit | None
+        self, store: Store, watch: Watch, request: Request, planned_from: Snapshot, deferred: DeferredId | None
     ) -> None:
-        self._store, self._watch, self._request, self._held = store, watch, request, held
+        self._store, self._watch, self._request, self._deferred = store, watch, request, deferred
         self._planned_from = planned_from
         self.left_out = IdSet()
 
@@ -78,7 +78,7 @@ class _Handover:
             if (submission := self._commit(planned)) or planned.pool in store.log.read().submissions:
                 return submission
             planned = _with_own_workers(planned, self._request)  # the pool has just closed
-        erases_nothing = not self._held and not planned.owned - self._planned_from.new
+        erases_nothing = not self._deferred and not planned.owned - self._planned_from.new
         return opening.open_submission(store, planned, backend, self._commit, erases_nothing=erases_nothing)
 
     def _commit(self, planned: Submission) -> Submission | None:
@@ -88,20 +88,20 @@ class _Handover:
         def decide(state: State) -> tuple[SubmitCommit | None, Submission | None]:
             is_as_planned = state is then.state and not planned.owned - then.new
             snapshot = then if is_as_planned else _settled(store, self._watch, planned.owned)
-            if not _is_due(snapshot, self._held) or (planned.pool and planned.pool not in state.submissions):
+            if not _is_due(snapshot, self._deferred) or (planned.pool and planned.pool not in state.submissions):
                 return None, None
             # A job that was reset meanwhile may have other code now.
             reset = noted(note for note in snapshot.state.resets if note.commit > then.state.number)
             wanted = _wanted(snapshot, planned.owned) - reset
             for run in snapshot.runs.values():
                 if run.submission.options.run_once and (theirs := run.unrecorded & wanted - snapshot.maybe_started):
-                    self.left_out |= withdraw(store, run, theirs)
+                    self.left_out |= bar_from_starting(store, run, theirs)
             self.left_out |= wanted & snapshot.maybe_started
             if not (wanted := wanted - self.left_out):
                 return None, None
             first = replace(planned.launches[0], left=len(wanted))
             submission = replace(planned, owned=wanted, launches=(first,))
-            return SubmitCommit(submission, stages=self._held[:1] if self._held else ()), submission
+            return SubmitCommit(submission, stages=self._deferred[:1] if self._deferred else ()), submission
 
         return store.log.transact(decide, since=then.state.number)[1]
 
@@ -122,12 +122,12 @@ def _wanted(snapshot: Snapshot, jobs: IdSet | None) -> IdSet:
     return known - snapshot.done - (snapshot.pending - left_behind)
 
 
-def _is_due(snapshot: Snapshot, held: HeldSubmit | None) -> bool:
-    if held is None:
+def _is_due(snapshot: Snapshot, deferred: DeferredId | None) -> bool:
+    if deferred is None:
         return True
-    name, held_id = held
+    name, deferred_id = deferred
     stage = snapshot.state.stages.get(name)
-    return bool(stage and stage.held and stage.held.id == held_id and stage_states(snapshot)[name].is_known)
+    return bool(stage and stage.deferred and stage.deferred.id == deferred_id and stage_states(snapshot)[name].is_known)
 
 
 def _settled(store: Store, watch: Watch, jobs: IdSet | None) -> Snapshot:

@@ -202,7 +202,7 @@ def _if_unchanged(health: Health, snapshot: Snapshot, key: str) -> Health | None
     run = snapshot.runs.get(key)
     if run is None or snapshot.state.crew_of(run.submission).launches != health.launches:
         return None
-    return replace(health, lost_steps=[(step, end) for step, end in health.lost_steps if step in run.held])
+    return replace(health, lost_steps=[(step, end) for step, end in health.lost_steps if step in run.claimed])
 
 
 def _no_space(code: str) -> str:

@@ -13,7 +13,7 @@ from registry.base.units import show_count, show_seconds
 from registry.dispatch.health import worker_of
 from registry.dispatch.status import MapStatus, Overview
 from registry.dispatch.watch import Observation
-from registry.query.failures import Cause, causes, show_arguments
+from registry.query.failures import FailureCause, causes, show_arguments
 from registry.query.running_calls import running_calls
 from registry.query.warning_counts import WarningCounter
 from registry.store.files import Files
@@ -55,7 +55,7 @@ class Screen:
         self._files = files
         self._warnings = WarningCounter(files)
         self._failed = IdSet()
-        self._failures: list[Cause] = []
+        self._failures: list[FailureCause] = []
 
     def lines(self, look: Look, width: int, height: int) -> list[str]:
         """They may be wider than `width`. If they are too many, the maps that have ended go first."""
@@ -141,7 +141,9 @@ def _workers(observation: Observation) -> list[str]:
     busy = idle = queued = 0
     runs = observation.snapshot.runs
     for crew, health in {runs[key].submission.crew: each for key, each in observation.health.items()}.items():
-        holders = {worker_of(step.worker) for run in runs.values() if run.submission.crew == crew for step in run.held}
+        holders = {
+            worker_of(step.worker) for run in runs.values() if run.submission.crew == crew for step in run.claimed
+        }
         others = health.active.keys() - holders
         busy += len(health.active.keys() & holders)
         queued += len(others & health.waiting.keys())

@@ -9,7 +9,7 @@ from registry.display.changed_consts import changed_consts
 from registry.display.charts import Chart, count_ticks, percent
 from registry.display.markup import Markup, escaped, joined, legend, note, section, table, tag
 from registry.query.failure_rates import Breakdown, by_argument
-from registry.query.failures import Cause, causes, show_arguments
+from registry.query.failures import FailureCause, causes, show_arguments
 from registry.query.session import Session
 from registry.query.timings import BINS_PER_DECADE, Durations, Timings
 from registry.query.warning_counts import WarningCounter
@@ -109,7 +109,7 @@ def failures_by_cause(session: Session, snapshot: Snapshot, jobs: IdSet) -> Mark
     )
 
 
-def _cause_row(cause: Cause) -> list[str]:
+def _cause_row(cause: FailureCause) -> list[str]:
     story = cause.traceback or cause.error
     if len(story) > _LONGEST_TRACEBACK:  # the end of a traceback says the most
         story = f"{story[: _LONGEST_TRACEBACK // 3]}\n…\n{story[-_LONGEST_TRACEBACK // 2 :]}"

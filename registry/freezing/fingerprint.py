@@ -1,6 +1,6 @@
 """The identity of an opaque value: the same in every process for the same data and the same code.
 
-It identifies jobs and feeds their seeds, so the encoding is that of release 1 for ever.
+It identifies jobs and feeds their seeds, so the encoding is fixed for ever.
 Functions and classes are described where they occur. The globals that they use are described apart, by name,
 which lets a changed one be named.
 """
@@ -78,7 +78,7 @@ class UsedGlobal(NamedTuple):
 class Walk:
     """Describes values, and notes the user's code and globals that it meets on the way.
 
-    With `closely` it sees more than release 1 did. That is for a map's code, and never for the identity of a job.
+    With `closely` it sees more than format 1 did. That is for a map's code, never for a job's identity.
     With `exactly` it also tells apart values that are equal, as two orders of a dict are. That is for an executor.
     With `conceals` a secret counts by its variable's name, so that a new value is no change.
     """

@@ -24,7 +24,7 @@ from registry.freezing.fingerprint import SCALARS, UsedGlobal, Walk
 from registry.freezing.generators import warn_of_shared
 from registry.freezing.live_code import LiveCode
 from registry.freezing.local_modules import local_modules
-from registry.freezing.module_state import Assignment, assignments_of, changed_constants
+from registry.freezing.module_state import ModuleAssignment, assignments_of, changed_constants
 from registry.freezing.object_store import ObjectStore
 from registry.freezing.reach import NAMED_BY_ARGUMENT, Reach, label_of
 from registry.freezing.sources import ModuleSource, assignment, definitions
@@ -33,9 +33,11 @@ from registry.freezing.syntax import command_text, is_edited, read_source, sourc
 
 @dataclass(frozen=True)
 class FrozenCode:
-    parts: dict[str, str]  # a digest for each thing whose change may change the results
-    first_parts: dict[str, str]  # the same, as far as release 1 looked
-    unconcealed_parts: dict[str, str]  # the same, as release 2 saw them: with the values of secrets. Often empty.
+    dependencies: dict[str, str]  # a digest for each thing whose change may change the results
+    format_1_dependencies: dict[str, str]  # the same, as far as format 1 holds them
+    unconcealed_dependencies: dict[
+        str, str
+    ]  # the same, with the values of secrets, as version 2 stored them. Often empty.
     stamp: str  # a digest of the source texts and the surroundings
     settings: script_settings.ScriptSettings
     live: LiveCode
@@ -59,8 +61,8 @@ class FrozenCode:
 
     def detached(self, objects: ObjectStore) -> "FrozenCode":
         """For storing later. Large arrays are not copied when they are frozen, so code with any is stored now."""
-        parts = [self._bundle.main, *self._bundle.separate_values.values()]
-        return replace(self, _stored=self.store(objects)) if any(part.buffers for part in parts) else self
+        dependencies = [self._bundle.main, *self._bundle.separate_values.values()]
+        return replace(self, _stored=self.store(objects)) if any(part.buffers for part in dependencies) else self
 
     def store(self, objects: ObjectStore) -> dict[str, Any]:
         """Write the objects, and return the record that `thaw` needs."""
@@ -126,16 +128,16 @@ def freeze(
     assignments = assignments_of(walk, used, bundle, constants)
     _dump(bundle, walk, (fn, dict(const), assignments), assignments)
 
-    def digests(parts: list[UsedGlobal], suffix: str = "") -> list[tuple[str, bytes]]:
-        return [(f"{p.kind} {p.name}{suffix}", _digest(p, bundle, modules)) for p in parts if not _is(p, fn)]
+    def digests(dependencies: list[UsedGlobal], suffix: str = "") -> list[tuple[str, bytes]]:
+        return [(f"{p.kind} {p.name}{suffix}", _digest(p, bundle, modules)) for p in dependencies if not _is(p, fn)]
 
-    parts = reach.digests + digests(reach.used + in_own_strings) + digests(in_arguments, NAMED_BY_ARGUMENT)
+    dependencies = reach.digests + digests(reach.used + in_own_strings) + digests(in_arguments, NAMED_BY_ARGUMENT)
     unconcealed = []
     if walk.saw_secret:
         plain = Reach(fn, const, closely=True, exactly=exactly)
         unconcealed = plain.digests + digests(plain.used + plain.follow_strings())
         unconcealed += digests(plain.follow_arguments(samples), NAMED_BY_ARGUMENT)
-    first_parts = first_reach.digests + digests(first_reach.used)
+    format_1_dependencies = first_reach.digests + digests(first_reach.used)
     texts |= _script_texts(bundle.functions)
     frozen_files = {source.file for source in modules.values()}
     sources = {
@@ -155,8 +157,8 @@ def freeze(
     settings = script_settings.capture()
     settings = settings._replace(pickled={name: bundle.concealed(data) for name, data in settings.pickled.items()})
     return FrozenCode(
-        _merged(parts),
-        _merged(first_parts),
+        _merged(dependencies),
+        _merged(format_1_dependencies),
         _merged(unconcealed),
         stamp,
         settings,
@@ -243,7 +245,7 @@ def _is_inside_library(label: str, walk: Walk) -> bool:
     return not any(label.endswith(f" {function.__name__}") for function in walk.functions)
 
 
-def _dump(bundle: Bundle, walk: Walk, payload: tuple[Any, ...], assignments: list[Assignment]) -> None:
+def _dump(bundle: Bundle, walk: Walk, payload: tuple[Any, ...], assignments: list[ModuleAssignment]) -> None:
     code_like = (FunctionType, type, functools.partial, MethodType, byvalue.CACHED, staticmethod, classmethod)
     for label, value, size in walk.held:
         if size >= LARGE and not isinstance(value, (*code_like, property, functools.cached_property)):

@@ -90,7 +90,7 @@ class Moment:
         return self._digests[id(value)][1]
 
 
-class Changes:
+class LiveChanges:
     """Sees every assignment, and every change inside a value."""
 
     def __init__(self, live: LiveCode, moment: Moment) -> None:

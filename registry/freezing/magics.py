@@ -31,9 +31,13 @@ def _magic_bodies() -> Iterator[str]:
     while cells:
         cell = cells.pop()
         tree = parse(cell) if "get_ipython().run_" in cell else None
-        for node in ast.walk(tree) if tree else ():
-            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run_cell_magic", "run_line_magic"):
-                body = node.args[-1] if node.args else None
-                if isinstance(body, ast.Constant) and isinstance(body.value, str):
-                    cells.append(text := shell.transform_cell(body.value))  # it may begin with another magic
-                    yield text
+        if tree:
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
+                    "run_cell_magic",
+                    "run_line_magic",
+                ):
+                    body = node.args[-1] if node.args else None
+                    if isinstance(body, ast.Constant) and isinstance(body.value, str):
+                        cells.append(text := shell.transform_cell(body.value))  # it may begin with another magic
+                        yield text

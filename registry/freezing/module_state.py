@@ -15,7 +15,7 @@ from registry.freezing.sources import ModuleSource, assigned_names, definitions,
 _EMPTY = ()  # every empty tuple is this one
 
 
-class Assignment(NamedTuple):
+class ModuleAssignment(NamedTuple):
     """`owner.name = value`, for the worker to make."""
 
     owner: Any  # a module, a class, a function or a dict
@@ -81,8 +81,8 @@ def _within_reach() -> set[int]:
 
 def assignments_of(
     walk: Walk, used: list[UsedGlobal], bundle: Bundle, constants: list[tuple[Any, str, Any]]
-) -> list[Assignment]:
-    assignments = [Assignment(*constant) for constant in constants]
+) -> list[ModuleAssignment]:
+    assignments = [ModuleAssignment(*constant) for constant in constants]
 
     def keep_apart(module: str, path: str, value: Any) -> None:
         kind = type(value)  # the value itself may be a proxy that does something when it is asked
@@ -95,7 +95,7 @@ def assignments_of(
             if module.__name__ in bundle.imported:
                 keep_apart(module.__name__, part.key, part.namespace[part.key])
             if module.__name__ in bundle.imported or module.__name__ in bundle.filled:
-                assignments.append(Assignment(module, part.key, part.namespace[part.key]))
+                assignments.append(ModuleAssignment(module, part.key, part.namespace[part.key]))
     # The script may have taken an object out of a module, and it has to stay the module's: think of a sentinel.
     for name in sorted(bundle.imported):
         if type(module := sys.modules.get(name)) is ModuleType:
@@ -107,15 +107,17 @@ def assignments_of(
         if thing.__module__ in bundle.imported:
             for key, value in _adjustable(thing):
                 keep_apart(thing.__module__, f"{thing.__qualname__}.{key}", value)
-                assignments.append(Assignment(thing, key, value))
+                assignments.append(ModuleAssignment(thing, key, value))
         elif thing.__module__ in bundle.filled and "." not in thing.__qualname__:
-            assignments.append(Assignment(sys.modules[thing.__module__], thing.__qualname__, thing))
+            assignments.append(ModuleAssignment(sys.modules[thing.__module__], thing.__qualname__, thing))
     # An object that holds a connection, say, is made again by the import. Its plain contents can still follow.
     for _, _, value in list(assignments):
         if (type(value) is dict or origins.is_user_class(type(value))) and bundle.is_left_to_import(value):
             contents = value if type(value) is dict else getattr(value, "__dict__", {})
             owner = value if type(value) is dict else byvalue.Call(getattr, value, "__dict__", {})
-            assignments += [Assignment(owner, key, item) for key, item in contents.items() if is_plain([key, item])]
+            assignments += [
+                ModuleAssignment(owner, key, item) for key, item in contents.items() if is_plain([key, item])
+            ]
     return assignments
 
 

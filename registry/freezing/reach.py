@@ -13,7 +13,7 @@ from registry.freezing.uses import Uses
 
 # Each ends the label of a part that a version may lack. Two versions differ in such a part only if both have it.
 NAMED_BY_ARGUMENT = " (named by an argument)"  # some rows need it, and others don't
-ASSUMPTIONS = " (its assumptions)"  # release 2 did not look at them
+ASSUMPTIONS = " (its assumptions)"  # optional, since stored versions may lack them
 
 # The formulas that each function has been mapped over. A later `map` may replace the code before those jobs run.
 _formulas: dict[str, set[str]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from registry.freezing import import_hooks, origins
 
-Values = dict[tuple[str, str], Any]  # by the name of a logger, and of what is set in it
+LoggingValues = dict[tuple[str, str], Any]  # by the name of a logger, and of what is set in it
 
 _OWN_CLASS = "has its library's class"  # as astropy's has: made before the import, it would be a plain one
 _STYLES = {"PercentStyle": "%", "StrFormatStyle": "{", "StringTemplateStyle": "$"}
@@ -19,8 +19,8 @@ class _JobLog:
         sys.stderr.write(text)
 
 
-def read(logging: Any) -> Values:
-    values: Values = {("", "disable"): logging.root.manager.disable}
+def read(logging: Any) -> LoggingValues:
+    values: LoggingValues = {("", "disable"): logging.root.manager.disable}
     for name, logger in [("", logging.root), *logging.root.manager.loggerDict.copy().items()]:
         if not isinstance(logger, logging.Logger):
             continue
@@ -38,11 +38,11 @@ def read(logging: Any) -> Values:
     return values
 
 
-def defaults(logging: Any) -> Values:
+def defaults(logging: Any) -> LoggingValues:
     return {("", "disable"): 0, ("", "level"): logging.WARNING}
 
 
-def write(logging: Any, values: Values) -> None:
+def write(logging: Any, values: LoggingValues) -> None:
     unmade = {name for name, what in values if what == _OWN_CLASS} - logging.root.manager.loggerDict.keys()
     _set(logging, {key: value for key, value in values.items() if key[0] not in unmade})
     # A library sets up its own logger as it is imported, which in the script came first.
@@ -52,7 +52,7 @@ def write(logging: Any, values: Values) -> None:
             import_hooks.when_imported(library, functools.partial(_set, logging, own))
 
 
-def scripts_own(values: Values) -> Values:
+def scripts_own(values: LoggingValues) -> LoggingValues:
     def is_of_library(name: str) -> bool:
         module = sys.modules.get(name.partition(".")[0])
         return module is not None and not origins.is_user_module(module)
@@ -69,7 +69,7 @@ def _format_of(formatter: Any, logging: Any) -> tuple[Any, ...]:
     return formatter._fmt, formatter.datefmt, _STYLES[type(formatter._style).__name__], False
 
 
-def _set(logging: Any, values: Values) -> None:
+def _set(logging: Any, values: LoggingValues) -> None:
     for (name, what), value in values.items():
         logger = logging.getLogger(name)
         if what == "disable":

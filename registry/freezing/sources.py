@@ -130,17 +130,18 @@ def _leads(statement: ast.stmt, module: str, package: str, wanted: frozenset[str
 def _bindings(text: str) -> dict[str, list[ast.stmt]]:
     """For each global, the top-level statements that bind or alter it."""
     bound: dict[str, list[ast.stmt]] = {}
-    for statement in tree.body if (tree := parse(text)) else ():
-        if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
-            continue
-        statements: list[ast.stmt] = [statement]
-        if isinstance(statement, ast.Import):
-            statements = [ast.Import([alias]) for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom):
-            statements = [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
-        for single in statements:
-            for name in set(_targets(single)):
-                bound.setdefault(name, []).append(single)
+    if tree := parse(text):
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+                continue
+            statements: list[ast.stmt] = [statement]
+            if isinstance(statement, ast.Import):
+                statements = [ast.Import([alias]) for alias in statement.names]
+            elif isinstance(statement, ast.ImportFrom):
+                statements = [ast.ImportFrom(statement.module, [alias], statement.level) for alias in statement.names]
+            for single in statements:
+                for name in set(_targets(single)):
+                    bound.setdefault(name, []).append(single)
     return bound
 
 

@@ -111,6 +111,7 @@ def _remove_empty_folders(files: Files, deleted: Iterable[Entry]) -> None:
             folders |= {"/".join(names[:depth]) for depth in range(2 + (names[0] == "dirs"), len(names) + 1)}
         if run := _run_of(entry.path):
             folders.add(layout.logs(run))
-    for folder in sorted(folders, reverse=True) if files.folder else ():
-        with suppress(OSError):
-            os.rmdir(files.where(folder))
+    if files.folder:
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):
+                os.rmdir(files.where(folder))

@@ -18,13 +18,14 @@ def check_mergeable(files: Files, state: State, their_files: Files, theirs: Snap
         if map_.name in theirs.state.stages:
             raise _stage_error(map_.name, f"in {their_files.url}")
         ours = own_map(state, map_)
-        for key in theirs.by_version(map_.number) if ours.jobs else ():
-            if own_version(ours, map_.versions[key]) is None:
-                raise ChangedError(
-                    f"In {their_files.url}, map {map_.name!r} has kept jobs of code that this registry never ran. What "
-                    f"differs: {differences(ours.versions[ours.version], map_.versions[key])}. "
-                    'Map it there with on_change="rerun" first.'
-                )
+        if ours.jobs:
+            for key in theirs.by_version(map_.number):
+                if own_version(ours, map_.versions[key]) is None:
+                    raise ChangedError(
+                        f"In {their_files.url}, map {map_.name!r} has kept jobs of code that this registry never ran. "
+                        f"What differs: {differences(ours.versions[ours.version], map_.versions[key])}. "
+                        'Map it there with on_change="rerun" first.'
+                    )
         joined_files(files, ours, their_files, map_)
 
 
@@ -47,8 +48,8 @@ def own_version(ours: Map, version: Version) -> str | None:
     for stored in sorted(
         ours.versions.values(), key=lambda stored: (stored.id != ours.version, stored.id != version.id)
     ):
-        in_both = stored.parts.keys() & version.parts.keys()
-        agrees = all(stored.parts[label] == version.parts[label] for label in in_both)
+        in_both = stored.dependencies.keys() & version.dependencies.keys()
+        agrees = all(stored.dependencies[label] == version.dependencies[label] for label in in_both)
         if is_same_code(stored, version) or (stored.id == version.id and agrees):
             return stored.id
     return None

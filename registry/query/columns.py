@@ -28,7 +28,7 @@ _TOLD_BY_SQL = ("bool", "int", "float", "str", "bytes", "date", "time", "datetim
 _PICKLES = ("pickle", "large")
 
 
-class Jobs(Protocol):
+class JobSource(Protocol):
     """What a column must ask about the jobs whose values it shows. Each answer may cost a query."""
 
     session: Session
@@ -47,7 +47,7 @@ class ValueColumn:
     wherever the column is used.
     """
 
-    def __init__(self, name: str, physical: Sequence[str], jobs: Jobs) -> None:
+    def __init__(self, name: str, physical: Sequence[str], jobs: JobSource) -> None:
         self.name, self.physical, self._jobs = name, list(physical), jobs
         self.is_open = False
         self.is_read_whole = False  # for an open column: whether VALUE is needed
@@ -243,9 +243,10 @@ class FieldColumn(ValueColumn):
             is_noted += f" AND {fields.note((), SCALAR)} IS NULL"
         tests = [f"coalesce({fields.is_present(())}, false)", f"({is_noted})"]
         # With no notes, a text may be a path or a label, and a list of floats may have had ints.
-        for tag, sql in self.cells().items() if fields.has_old else ():
-            if tag in ("str", "decimal", "instant") or ":" in tag:
-                tests.append(f"({fields.is_old} AND {sql} IS NOT NULL)")
+        if fields.has_old:
+            for tag, sql in self.cells().items():
+                if tag in ("str", "decimal", "instant") or ":" in tag:
+                    tests.append(f"({fields.is_old} AND {sql} IS NOT NULL)")
         return f"({' OR '.join(tests)})"
 
     @cached_property

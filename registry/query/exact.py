@@ -19,7 +19,7 @@ from registry.values.carrying import as_argument
 from registry.values.decode import GetObject
 from registry.values.table import distinct_names
 
-Cells = dict[str, dict[str, pa.Array]]  # by name, and then by tag
+CellColumns = dict[str, dict[str, pa.Array]]  # by name, and then by tag
 
 _ROWS = 1 << 16
 _ROWS_WITH_OBJECTS = 2048
@@ -28,7 +28,7 @@ _ROWS_WITH_OBJECTS = 2048
 @contextmanager
 def exact_rows(
     session: Session, query: ParsedQuery, views: Views
-) -> Iterator[tuple[list[str], Iterator[tuple[pa.Table, Cells]]]]:
+) -> Iterator[tuple[list[str], Iterator[tuple[pa.Table, CellColumns]]]]:
     """Prepares and runs it. Gives the names of its columns, but for `job_*`, and its rows in blocks.
 
     A block has what SQL shows, and the cells of an argument for each column of which that is not the whole truth.
@@ -45,7 +45,7 @@ def exact_rows(
         names = distinct_names(reader.schema.names)
         kept = {name: slot for slot, name in enumerate(names) if not name.lower().startswith("job_")}
 
-        def blocks() -> Iterator[tuple[pa.Table, Cells]]:
+        def blocks() -> Iterator[tuple[pa.Table, CellColumns]]:
             for batch in reader:
                 shown, cells = {}, {}
                 for name, slot in kept.items():
@@ -67,8 +67,9 @@ def _opened(column: pa.StructArray, fields: PassedFields, get: GetObject) -> tup
         if name.startswith(CELL) and member.null_count < len(member)
     }
     has_tokens = TOKEN in members and members[TOKEN].null_count < len(column)
-    for tag, leaves in cells.items() if has_tokens else ():
-        cells[tag] = pc.if_else(members[TOKEN].is_null(), leaves, pa.nulls(len(column), leaves.type))
+    if has_tokens:
+        for tag, leaves in cells.items():
+            cells[tag] = pc.if_else(members[TOKEN].is_null(), leaves, pa.nulls(len(column), leaves.type))
     if column.null_count:
         cells["none"] = pc.if_else(column.is_null(), column.is_null(), pa.nulls(len(column), pa.bool_()))
     cells = as_argument(cells, len(column), get)

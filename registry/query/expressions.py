@@ -300,7 +300,9 @@ class Expressions:
         from registry.values.data_pickles import dump_data
 
         origins = reference.output.origins
-        of_results = [column.fields for column in origins if not column.is_argument]  # which release one's refuse
+        of_results = [
+            column.fields for column in origins if not column.is_argument
+        ]  # which refuse, if they are of format 1
         is_field = reference.path or any(isinstance(column, FieldColumn) for column in origins)
         if is_field or (of_results and dump_data(given) is not None):  # results that are data have no identity
             return self._same_fields(reference, given)

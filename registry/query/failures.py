@@ -21,7 +21,7 @@ _STDERR_IN_A_LINE = 200  # characters
 
 
 @dataclass(frozen=True)
-class Cause:
+class FailureCause:
     """Failures with one exception type and place, or jobs lost for one reason. The rest is of an example."""
 
     count: int
@@ -48,7 +48,9 @@ class Cause:
         return f"{show_count(self.count, 'job')}, such as job {self.job_id} ({self.arguments}): {self.error}"
 
 
-def causes(files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = None, *, lost: bool = True) -> list[Cause]:
+def causes(
+    files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = None, *, lost: bool = True
+) -> list[FailureCause]:
     """The commonest first."""
     tallies: dict[tuple[int, str], tuple[int, int]] = {}
     result_files = [result_file for result_file in snapshot.result_files if result_file.failed & jobs]
@@ -59,10 +61,11 @@ def causes(files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = Non
             before, first = tallies.get((result_file.map, place), (0, job_id))
             tallies[result_file.map, place] = (before + count, min(first, job_id))
     ranked = [(count, job_id, "") for count, job_id in tallies.values()]
-    for note in snapshot.losses if lost else ():
-        for map_ in snapshot.state.maps.values():
-            if here := note.jobs & jobs & map_.jobs:
-                ranked.append((len(here), here.start, note.reason))
+    if lost:
+        for note in snapshot.losses:
+            for map_ in snapshot.state.maps.values():
+                if here := note.jobs & jobs & map_.jobs:
+                    ranked.append((len(here), here.start, note.reason))
     ranked.sort(key=lambda entry: (-entry[0], entry[1]))
     return [cause_of(files, snapshot, job_id, count, reason) for count, job_id, reason in ranked[:most]]
 
@@ -80,11 +83,11 @@ def _tally(files: Files, result_file: ResultFile, jobs: IdSet) -> list[tuple[str
     return found
 
 
-def cause_of(files: Files, snapshot: Snapshot, job_id: int, count: int = 1, lost_reason: str = "") -> Cause:
+def cause_of(files: Files, snapshot: Snapshot, job_id: int, count: int = 1, lost_reason: str = "") -> FailureCause:
     from registry.store.records import ERROR_COLUMNS, find_record
 
     record = {} if lost_reason else find_record(files, snapshot.result_files, job_id, ERROR_COLUMNS)
-    return Cause(
+    return FailureCause(
         count,
         snapshot.state.map_of(job_id).name,
         record.get("job_error_kind", "lost"),
@@ -124,7 +127,7 @@ def _pickled(cells: Mapping[str, "pa.Array"]) -> str:
     return "a value of over 256 MB" if data is None else blob_text(data)
 
 
-def errors_table(found: list[Cause]) -> "pa.Table":
+def errors_table(found: list[FailureCause]) -> "pa.Table":
     from registry.values import arrays
 
     fields = {"job_map": "map", "job_error_kind": "kind", "job_error": "error", "place": "place"}

@@ -59,12 +59,13 @@ class Fields:
         self._kinds: dict[FieldPath, dict[str, _Seen]] = {}
         self._children: dict[FieldPath, dict[str, None]] = {}
         self._sql: dict[FieldPath, FieldSql] = {}
-        for word, job_id, position in self._words() if FIELDS in cells else ():
-            dotted, _, kind = word.partition("=")
-            path = word_path(dotted)
-            self._kinds.setdefault(path, {})[kind] = _Seen(job_id, position)
-            if path and path[-1] != DIGEST:
-                self._children.setdefault(path[:-1], {})[path[-1]] = None
+        if FIELDS in cells:
+            for word, job_id, position in self._words():
+                dotted, _, kind = word.partition("=")
+                path = word_path(dotted)
+                self._kinds.setdefault(path, {})[kind] = _Seen(job_id, position)
+                if path and path[-1] != DIGEST:
+                    self._children.setdefault(path[:-1], {})[path[-1]] = None
 
     def _words(self) -> list[tuple[str, int, int | None]]:
         outlines = f"SELECT {self._cells[FIELDS]} AS outline, min(job_id) AS job_id FROM ({self.rows}) GROUP BY 1"
@@ -200,20 +201,22 @@ class Fields:
 
     def require_told_apart(self, path: FieldPath, *, any_class: bool = False) -> None:
         """With no notes, functions of one name can't be told apart, nor objects that have more state than fields."""
-        for inner in self._kinds if self.has_old else ():
-            kind = (*inner, CLASS)
-            if inner[: len(path)] != path or "str" not in self._kinds.get(kind, {}):
-                continue
-            is_enum = self._children[inner].keys() == {"name", "value", CLASS}
-            doubt = "IS NOT NULL" if any_class and not is_enum else f"IN {_CODE}"
-            leaves = ", ".join(self.sql(leaf).sql for leaf in self.leaves(inner))
-            alike = self._session.probe(
-                f"SELECT min(job_id) FILTER ({self.is_old}) FROM ({self.rows}) WHERE {self._leaf(kind, 'str')} {doubt} "
-                f"GROUP BY row({leaves}) HAVING bool_or({self.is_old}) "
-                f"AND count(DISTINCT {self._whole_identity}) > 1 LIMIT 1"
-            )
-            if alike:
-                raise self._too_old(inner, alike[0][0], "what tells it from others that have the same fields")
+        if self.has_old:
+            for inner in self._kinds:
+                kind = (*inner, CLASS)
+                if inner[: len(path)] != path or "str" not in self._kinds.get(kind, {}):
+                    continue
+                is_enum = self._children[inner].keys() == {"name", "value", CLASS}
+                doubt = "IS NOT NULL" if any_class and not is_enum else f"IN {_CODE}"
+                leaves = ", ".join(self.sql(leaf).sql for leaf in self.leaves(inner))
+                alike = self._session.probe(
+                    f"SELECT min(job_id) FILTER ({self.is_old}) FROM ({self.rows}) "
+                    f"WHERE {self._leaf(kind, 'str')} {doubt} "
+                    f"GROUP BY row({leaves}) HAVING bool_or({self.is_old}) "
+                    f"AND count(DISTINCT {self._whole_identity}) > 1 LIMIT 1"
+                )
+                if alike:
+                    raise self._too_old(inner, alike[0][0], "what tells it from others that have the same fields")
 
     @cached_property
     def has_old(self) -> bool:

@@ -57,8 +57,9 @@ class Rewriter:
     def close(self, output: Output) -> Output:
         """Have its query select what SQL shows."""
         self.expressions.pass_on(output)
-        for node in output.nodes if output.is_open else ():
-            self.expressions.replace(node, self.expressions.whole(output, {**node, "alias": ""}))
+        if output.is_open:
+            for node in output.nodes:
+                self.expressions.replace(node, self.expressions.whole(output, {**node, "alias": ""}))
         return Output(output.name, is_mixed=output.is_mixed, is_from_pickles=output.may_hold_pickles)
 
     def _closed_query(self, node: Node, scope: Scope) -> Outputs:
@@ -79,8 +80,9 @@ class Rewriter:
             if all(each.origins for each in outputs) and not has_others:
                 output.origins = tuple(dict.fromkeys(column for each in outputs for column in each.origins))
                 output.nodes = tuple(node for each in outputs for node in each.nodes)
-                for column in output.origins if output.is_open else ():
-                    column.is_open = column.is_read_whole = True
+                if output.is_open:
+                    for column in output.origins:
+                        column.is_open = column.is_read_whole = True
             else:
                 list(map(self.close, outputs))
             merged.append(output)

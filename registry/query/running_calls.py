@@ -19,8 +19,10 @@ class RunningCall(NamedTuple):
 def running_calls(files: Files, snapshot: Snapshot, jobs: IdSet, most: int | None = None) -> list[RunningCall]:
     """The longest-running first. With `most`, only so many heartbeats are read: those of the chunks held longest."""
     pending = snapshot.pending & jobs  # a heartbeat may be further on than the last flush
-    held = [(run.submission.crew, step) for run in snapshot.runs.values() for step in run.held if step.jobs & pending]
-    held.sort(key=lambda pair: pair[1].current_hold.began)
+    held = [
+        (run.submission.crew, step) for run in snapshot.runs.values() for step in run.claimed if step.jobs & pending
+    ]
+    held.sort(key=lambda pair: pair[1].current_attempt.began)
 
     def read(pair: tuple[str, Step]) -> RunningCall | None:
         submission, step = pair

@@ -111,8 +111,9 @@ class Statement:
         self.read_tables = tables
         read = create_tables(session, tables, self._is_named, with_cells=exact)
         session.read_columns = read
-        for name, table in tables.items() if exact else ():
-            table.put_in_order(session, name)
+        if exact:
+            for name, table in tables.items():
+                table.put_in_order(session, name)
         if not self.functions.isdisjoint(AVERAGES) and self._averages_booleans():
             self._rewrite(tables, exact=exact, averages_booleans=True)
 

@@ -14,7 +14,7 @@ from registry.values.names import ARGUMENT, FIELDS, FRAME, IDENTITY, column_name
 WARNINGS = "job_warnings"
 
 
-class Selection(Protocol):
+class TableSource(Protocol):
     maps: list[Map]
 
     def warnings(self) -> str: ...
@@ -30,7 +30,7 @@ class Selection(Protocol):
 
 @dataclass
 class SqlTable:
-    selection: Selection
+    selection: TableSource
     first: list[str]  # job_* columns that `rows` have as they are shown
     values: list[ValueColumn]
     last: Mapping[str, str]  # further job_* columns, with their SQL

@@ -122,7 +122,7 @@ class Views:
         for result_file in self._result_files:
             if not result_file.has_warnings_recorded:
                 raise QueryError(
-                    f"Job {result_file.jobs.start} was run by release one, which did not record warnings, so "
+                    f"Job {result_file.jobs.start} was run in format 1, which has no warnings, so "
                     "job_warnings is not known for it. Leave such jobs out with where(), or reset() and run them again."
                 )
         return "CASE WHEN job_started IS NOT NULL THEN coalesce(job_warnings, []) END"
@@ -177,7 +177,7 @@ class Views:
         ((job_id,),) = self.session.probe(f"SELECT min(job_id) FROM {self.fields_table(name)} WHERE {outline} IS NULL")
         if job_id is not None:
             raise QueryError(
-                f"SQL can't read into {name!r}: release one stored it for job {job_id}, and kept no fields. "
+                f"SQL can't read into {name!r}: job {job_id} has it in format 1, which has no fields. "
                 "Run the same map() call again, which supplies them and recomputes nothing."
             )
 
@@ -191,7 +191,7 @@ class Views:
         ((job_id,),) = self.session.probe(f"SELECT min(job_id) FROM ({self._result_rows}) WHERE {lacking}")
         if job_id is not None:
             raise QueryError(
-                f"SQL can't read into {column.name!r}: release one stored it for job {job_id}, and kept no fields. "
+                f"SQL can't read into {column.name!r}: job {job_id} has it in format 1, which has no fields. "
                 "Read such values with results(), leave those jobs out with where(), or reset() and run them again."
             )
 

@@ -1,4 +1,4 @@
-"""What whoever watches does for stages: take the rows of those that are ready, and carry out their held submits."""
+"""What whoever watches does for stages: take the rows of those that are ready, and carry out their deferred submits."""
 
 import errno
 import hashlib
@@ -18,9 +18,9 @@ from registry.dispatch.request import Request
 from registry.dispatch.watch import Watch
 from registry.store.ids import NO_IDS, IdSet
 from registry.store.snapshot import Snapshot
-from registry.store.stage_commits import HoldCommit
+from registry.store.stage_commits import DeferCommit
 from registry.store.stage_states import Phase, StageState, jobs_read, stage_states, with_above
-from registry.store.stages import Held
+from registry.store.stages import DeferredSubmit
 from registry.store.state import State
 from registry.store.store import Store
 
@@ -41,17 +41,17 @@ def advance(
     stages = [states[name] for name in with_above(state, names) if name in states]
     was_due, unattended = False, NO_IDS
     for stage in stages:
-        held = state.stages[stage.name].held
-        if not held or held.root != store.files.url or stage.phase not in (Phase.READY, Phase.KNOWN):
+        deferred = state.stages[stage.name].deferred
+        if not deferred or deferred.root != store.files.url or stage.phase not in (Phase.READY, Phase.KNOWN):
             continue
         was_due = True
         if store.is_writable:
             try:
-                unattended |= _go_on(store, watch, stage, held, at_submit)
+                unattended |= _go_on(store, watch, stage, deferred, at_submit)
             except StorageError:
                 raise
             except (RegistryError, TypeError, ValueError, OSError) as error:
-                _block(store, stage, held, error)
+                _block(store, stage, deferred, error)
     own = (state.map_named(name).jobs for name in names if name in states and states[name].is_known)
     covered = IdSet.union([*own, jobs_above(state, [each.name for each in stages])])
     return Advance(covered, was_due, unattended)
@@ -61,7 +61,7 @@ def jobs_above(state: State, stages: Iterable[str]) -> IdSet:
     return IdSet.union(jobs_read(state, query) for name in stages for query in state.stages[name].recipe.queries)
 
 
-def _go_on(store: Store, watch: Watch, stage: StageState, held: Held, at_submit: bool) -> IdSet:
+def _go_on(store: Store, watch: Watch, stage: StageState, deferred: DeferredSubmit, at_submit: bool) -> IdSet:
     """Returns the jobs that it has submitted, if they want a steward."""
     config, unattended = load_config(), NO_IDS
     if not stage.is_known:
@@ -72,16 +72,16 @@ def _go_on(store: Store, watch: Watch, stage: StageState, held: Held, at_submit:
             if stage_states(snapshot).get(stage.name) == stage:
                 take_rows(store, config, snapshot, stage)
     if map_ := store.log.read().find_map(stage.name):
-        request = Request.from_json(held.request)
-        submission = submitting.hand_over(store, watch, config, map_.jobs, request, held=(stage.name, held.id))
+        request = Request.from_json(deferred.request)
+        submission = submitting.hand_over(store, watch, config, map_.jobs, request, deferred=(stage.name, deferred.id))
         wants_steward = not at_submit if request.unattended is None else request.unattended
         if submission and wants_steward:
             unattended = submission.owned
 
-    def release(now: Snapshot) -> tuple[HoldCommit | None, None]:
+    def release(now: Snapshot) -> tuple[DeferCommit | None, None]:
         """If there was nothing to submit."""
-        is_left = _is_held(now.state, stage.name, held) and stage_states(now)[stage.name].read == stage.read
-        return HoldCommit((stage.name,)) if is_left and stage_states(now)[stage.name].is_known else None, None
+        is_left = _is_deferred(now.state, stage.name, deferred) and stage_states(now)[stage.name].read == stage.read
+        return DeferCommit((stage.name,)) if is_left and stage_states(now)[stage.name].is_known else None, None
 
     store.transact(release)
     return unattended
@@ -104,11 +104,11 @@ def _in_turn(store: Store, name: str) -> Iterator[None]:
         yield
 
 
-def _block(store: Store, stage: StageState, held: Held, error: Exception) -> None:
-    def decide(state: State) -> HoldCommit | None:
-        is_ours = _is_held(state, stage.name, held)
+def _block(store: Store, stage: StageState, deferred: DeferredSubmit, error: Exception) -> None:
+    def decide(state: State) -> DeferCommit | None:
+        is_ours = _is_deferred(state, stage.name, deferred)
         return (
-            HoldCommit((stage.name,), replace(held, error=secrets.hide(str(error)), error_read=stage.read))
+            DeferCommit((stage.name,), replace(deferred, error=secrets.hide(str(error)), error_read=stage.read))
             if is_ours
             else None
         )
@@ -116,5 +116,5 @@ def _block(store: Store, stage: StageState, held: Held, error: Exception) -> Non
     store.log.commit(decide)
 
 
-def _is_held(state: State, name: str, held: Held) -> bool:
-    return name in state.stages and state.stages[name].held == held
+def _is_deferred(state: State, name: str, deferred: DeferredSubmit) -> bool:
+    return name in state.stages and state.stages[name].deferred == deferred

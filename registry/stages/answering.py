@@ -27,7 +27,7 @@ from registry.values import arrays
 from registry.values.exact_tables import CellsByName, join_cells
 from registry.values.table import Table
 
-Block = tuple[pa.Table, CellsByName]
+AnswerBlock = tuple[pa.Table, CellsByName]
 
 
 def parsed(session: Session, query: StoredQuery) -> ParsedQuery:
@@ -82,7 +82,7 @@ class Answerer:
         return arrays.stack([arrays.from_ipc(data[start:stop]) for start, stop in pairwise(ends)])
 
     @contextmanager
-    def _blocks(self, query: StoredQuery, *, keeps_empty: bool = False) -> Iterator[Iterator[Block]]:
+    def _blocks(self, query: StoredQuery, *, keeps_empty: bool = False) -> Iterator[Iterator[AnswerBlock]]:
         snapshot, config = self._snapshot, self._rows.config
         # With one thread and its tables in job order, a sum of floats is the same to the last bit.
         with Session(self._rows.store.files, replace(config, duckdb=config.duckdb | {"threads": 1})) as session:
@@ -97,7 +97,7 @@ class Answerer:
                 yield iter(())
 
 
-def _columns(block: Block) -> Columns:
+def _columns(block: AnswerBlock) -> Columns:
     shown, cells = block
     computed = answer_columns(Table(shown.drop_columns(list(cells))))
     return {name: Cells(cells[name], len(shown)) if name in cells else computed[name] for name in shown.column_names}

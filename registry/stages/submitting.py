@@ -15,9 +15,9 @@ from registry.stages.advancing import jobs_above
 from registry.store.files import random_name
 from registry.store.ids import IdSet
 from registry.store.snapshot import Snapshot
-from registry.store.stage_commits import HoldCommit
+from registry.store.stage_commits import DeferCommit
 from registry.store.stage_states import Phase, stage_states, with_above
-from registry.store.stages import Held
+from registry.store.stages import DeferredSubmit
 from registry.store.state import State
 from registry.store.store import Store
 
@@ -27,26 +27,26 @@ def submit_above(
 ) -> IdSet:
     """Submit what is missing above these stages, but for `jobs`, which have been seen to. Returns what it handed over.
 
-    What is above is only completed: its running submissions get no more workers, and its held submits stay its own.
+    What is above is only completed: its running submissions get no more workers, and its deferred submits stay its own.
     """
     if jobs is None:
         return IdSet()
     state = store.log.read()
     names = stages_with_above(state, stages)
-    spoken_for = (state.map_named(name).jobs for name in names if state.stages[name].held and name not in stages)
+    spoken_for = (state.map_named(name).jobs for name in names if state.stages[name].deferred and name not in stages)
     above = jobs_above(state, names) - IdSet.union(spoken_for)
     submission = submitting.hand_over(store, watch, config, above - jobs, request)
     return submission.owned if submission else IdSet()
 
 
-def hold_request(store: Store, request: Request, stages: Sequence[str], *, is_own: bool) -> None:
+def defer_request(store: Store, request: Request, stages: Sequence[str], *, is_own: bool) -> None:
     """Keep the request for each of these stages, and of those above, whose rows are not known.
 
     `is_own` says that the request is meant for just these stages, so that a wider submit will leave it in place.
     """
-    held = Held(random_name(), store.files.url, request.to_json())
+    deferred = DeferredSubmit(random_name(), store.files.url, request.to_json())
     for name in stages_with_above(store.log.read(), stages):
-        store.transact(partial(_hold, request, name, replace(held, is_own=is_own and name in stages)))
+        store.transact(partial(_defer, request, name, replace(deferred, is_own=is_own and name in stages)))
 
 
 def warn_of_blocked(snapshot: Snapshot, stages: Sequence[str]) -> None:
@@ -60,17 +60,19 @@ def stages_with_above(state: State, stages: Sequence[str]) -> list[str]:
     return [name for name in with_above(state, stages) if name in state.stages]
 
 
-def _hold(request: Request, name: str, held: Held, snapshot: Snapshot) -> tuple[HoldCommit | None, None]:
+def _defer(
+    request: Request, name: str, deferred: DeferredSubmit, snapshot: Snapshot
+) -> tuple[DeferCommit | None, None]:
     if name not in snapshot.state.stages or stage_states(snapshot)[name].is_known:
         return None, None
-    old = snapshot.state.stages[name].held
-    if old and old.root == held.root:
-        if old.is_own and not held.is_own:
-            held = replace(old, id=held.id, error="", error_read="")
-        if replace(old, id=held.id) == held:
+    old = snapshot.state.stages[name].deferred
+    if old and old.root == deferred.root:
+        if old.is_own and not deferred.is_own:
+            deferred = replace(old, id=deferred.id, error="", error_read="")
+        if replace(old, id=deferred.id) == deferred:
             return None, None
     _check_resources(request)
-    return HoldCommit((name,), held), None
+    return DeferCommit((name,), deferred), None
 
 
 def _check_resources(request: Request) -> None:
@@ -80,8 +82,8 @@ def _check_resources(request: Request) -> None:
 
 
 def drop_requests(store: Store, stages: Sequence[str]) -> None:
-    def decide(state: State) -> HoldCommit | None:
-        holding = tuple(name for name in stages if name in state.stages and state.stages[name].held)
-        return HoldCommit(holding) if holding else None
+    def decide(state: State) -> DeferCommit | None:
+        deferring = tuple(name for name in stages if name in state.stages and state.stages[name].deferred)
+        return DeferCommit(deferring) if deferring else None
 
     store.log.commit(decide)

@@ -89,7 +89,7 @@ def _decide(
         commit = replace(commit, taken=replace(taken, rows=named))
     # A reset would free a job that may have started under run_once, and such a job has no result to go stale.
     commit = replace(commit, reset=commit.reset - (snapshot.maybe_started - snapshot.done))
-    if stage.held and stage.held.request["options"].get("run_once"):
+    if stage.deferred and stage.deferred.request["options"].get("run_once"):
         _check_none_runs_again(name, commit.reset & (snapshot.done | snapshot.pending))
     if stage.recipe.track:
         commit = _with_tracked(commit, snapshot, map_, stage.recipe, rows.store)

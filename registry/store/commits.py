@@ -123,10 +123,10 @@ class MapCommit(Commit):
 class SubmitCommit(Commit):
     kind = "submit"
     submission: Submission
-    stages: tuple[str, ...] = ()  # whose held submit this carries out
+    stages: tuple[str, ...] = ()  # whose deferred submit this carries out
 
     def apply(self, state: State) -> State:
-        return state.holding(self.stages, None).revoked(self.submission.owned).with_submission(self.submission)
+        return state.deferring(self.stages, None).revoked(self.submission.owned).with_submission(self.submission)
 
     def new_paths(self) -> Iterator[str]:
         return (plan.file["path"] for plan in self.submission.map_plans if plan.file)

@@ -51,7 +51,8 @@ class Version:
     """How a map's jobs are called. Versions with one id compute the same."""
 
     id: str
-    parts: dict[str, str]  # a digest of each thing that the code is made of, by a label for people
+    # a digest of each thing that the results depend on, by a label for people
+    dependencies: dict[str, str] = field(metadata={"key": "parts"})
     stamp: str
     code: dict[str, Any]
     call: str  # "positional", "keyword" or "group"

@@ -10,7 +10,7 @@ from registry.store.ids import IdSet
 from registry.store.notes import Note, noted, notes_without
 from registry.store.result_files import ResultFile, jobs_of, result_files_within
 from registry.store.state import State
-from registry.store.steps import HELD, OPEN, Step, Steps
+from registry.store.steps import CLAIMED, OPEN, Step, Steps
 from registry.store.submissions import Submission
 from registry.store.summed import union_of
 
@@ -24,7 +24,7 @@ class Run:
 
     submission: Submission
     steps: dict[int, Step] = field(default_factory=dict)  # the latest of each chunk that has one
-    buffers: dict[int, Buffer] = field(default_factory=dict)  # of held chunks
+    buffers: dict[int, Buffer] = field(default_factory=dict)  # of claimed chunks
     marks: dict[int, int] = field(default_factory=dict)  # how large each buffer looked when it was read
     no_space: str | None = None
     is_copied: bool = False
@@ -46,13 +46,13 @@ class Run:
             buffer, known = reader.buffer(step), self.buffers.get(step.chunk)
             with files.needed(buffer.path):
                 is_one_file = files.folder or layout.COPIED in names
-                mark = files.size(buffer.path) if is_one_file else segments[step.chunk, step.current_hold.buffer]
+                mark = files.size(buffer.path) if is_one_file else segments[step.chunk, step.current_attempt.buffer]
             if known and known.path == buffer.path and mark >= self.marks[step.chunk]:
                 return (known if mark == self.marks[step.chunk] else known.caught_up(files)), mark
             return buffer.caught_up(files), mark
 
-        held = (step for step in steps.values() if step.state == HELD)
-        flushing = [step for step in held if (step.chunk, step.current_hold.buffer) in segments]
+        claimed = (step for step in steps.values() if step.state == CLAIMED)
+        flushing = [step for step in claimed if (step.chunk, step.current_attempt.buffer) in segments]
         read = dict(zip((step.chunk for step in flushing), side_by_side(read_buffer, flushing), strict=True))
         buffers, marks = {chunk: read[chunk][0] for chunk in read}, {chunk: read[chunk][1] for chunk in read}
         flags = layout.parse_space_flag(names), layout.COPIED in names
@@ -62,8 +62,8 @@ class Run:
         return Run(submission, steps, buffers, marks, *flags)
 
     @cached_property
-    def held(self) -> list[Step]:
-        return [step for step in self.steps.values() if step.state == HELD]
+    def claimed(self) -> list[Step]:
+        return [step for step in self.steps.values() if step.state == CLAIMED]
 
     @cached_property
     def result_files(self) -> tuple[ResultFile, ...]:
@@ -99,8 +99,8 @@ class Run:
     def room(self, state: State) -> int:
         """How many more processes could be given work now, if the holders of chunks split them."""
         left = self.left(state)
-        held = [jobs for step in self.held if (jobs := step.jobs & left)]
-        return min(self.open_chunks, len(left)) if state.is_format_1(self.submission.id) else len(left) - len(held)
+        claimed = [jobs for step in self.claimed if (jobs := step.jobs & left)]
+        return min(self.open_chunks, len(left)) if state.is_format_1(self.submission.id) else len(left) - len(claimed)
 
     def left(self, state: State) -> IdSet:
         """What its workers still have to do."""
@@ -163,12 +163,12 @@ class Snapshot:
 
     @cached_property
     def running(self) -> IdSet:
-        """The next call of each held chunk, as of its last flush. The rest of the chunk is queued behind it."""
+        """The next call of each claimed chunk, as of its last flush. The rest of the chunk is queued behind it."""
         calls = []
         for run in self.runs.values():
             left = run.unrecorded & self.pending
             batched = [plan for plan in run.submission.map_plans if plan.version.batch > 1]
-            for step in run.held:
+            for step in run.claimed:
                 if jobs := step.jobs & left:
                     rows = next((plan.version.batch for plan in batched if jobs.start in plan.jobs), 1)
                     calls.append(jobs.slice(0, min(rows, len(jobs))))

@@ -1,10 +1,10 @@
-"""The commits that define a stage, hold its submit, and give it its rows."""
+"""The commits that define a stage, defer its submit, and give it its rows."""
 
 from dataclasses import dataclass, field, replace
 
 from registry.store.commits import CancelCommit, Commit, MapCommit
 from registry.store.ids import NO_IDS, IdSet
-from registry.store.stages import Held, Recipe, Stage, Taken
+from registry.store.stages import DeferredSubmit, Recipe, Stage, Taken
 from registry.store.state import State
 
 
@@ -39,12 +39,12 @@ class RowsCommit(MapCommit):
 
 
 @dataclass(frozen=True)
-class HoldCommit(Commit):
-    """Keeps a submit for these stages until their rows are known; or, with none, withdraws theirs."""
+class DeferCommit(Commit):
+    """Keeps a submit for these stages until their rows are known; or, with none, drops theirs."""
 
     kind = "hold"
     stages: tuple[str, ...]
-    held: Held | None = None
+    deferred: DeferredSubmit | None = field(default=None, metadata={"key": "held"})
 
     def apply(self, state: State) -> State:
-        return state.holding(self.stages, self.held)
+        return state.deferring(self.stages, self.deferred)

@@ -63,8 +63,9 @@ def with_above(state: State, names: Iterable[str]) -> list[str]:
 
     def visit(name: str) -> None:
         if name not in ordered:
-            for each in state.stages[name].recipe.above if name in state.stages else ():
-                visit(each)
+            if name in state.stages:
+                for each in state.stages[name].recipe.above:
+                    visit(each)
             ordered[name] = None
 
     for name in names:
@@ -83,10 +84,10 @@ def jobs_read(state: State, query: StoredQuery) -> IdSet:
 
 
 def _state_of(snapshot: Snapshot, name: str, stage: Stage, earlier: dict[str, StageState]) -> StageState:
-    state, recipe, held = snapshot.state, stage.recipe, stage.held
+    state, recipe, deferred = snapshot.state, stage.recipe, stage.deferred
 
     def found(phase: Phase, reason: str, read: str = "") -> StageState:
-        if not held and phase is not Phase.KNOWN:
+        if not deferred and phase is not Phase.KNOWN:
             why = "is stale, since its query or what that reads has changed" if stage.taken else "is not submitted"
             return StageState(name, recipe.above, Phase.IDLE, f"{why}. Call submit() to take its rows.", read)
         return StageState(name, recipe.above, phase, reason, read)
@@ -102,7 +103,7 @@ def _state_of(snapshot: Snapshot, name: str, stage: Stage, earlier: dict[str, St
     reads = [(query, jobs_read(state, query)) for query in recipe.queries]
     if pending := IdSet.union(jobs for _, jobs in reads) & snapshot.pending:
         return found(Phase.WAITING, f"waits for {_by_map(state, pending)}.")
-    if unsent := [each for each in recipe.above if each in state.stages and state.stages[each].held]:
+    if unsent := [each for each in recipe.above if each in state.stages and state.stages[each].deferred]:
         return found(Phase.WAITING, f"waits for the jobs of stage {unsent[0]!r} to be submitted.")
     if missing := IdSet.union(jobs for query, jobs in reads if not query.partial) - snapshot.done:
         kind = next(each for each in ("failed", "lost", "cancelled", "new") if missing.start in snapshot.in_state(each))
@@ -112,8 +113,8 @@ def _state_of(snapshot: Snapshot, name: str, stage: Stage, earlier: dict[str, St
             "Mend that and submit again, or go on without them by select(partial=True).",
         )
     read = _digest(snapshot, recipe.digest, [jobs & snapshot.done for _, jobs in reads])
-    if held and held.error and held.error_read == read:
-        return found(Phase.BLOCKED, f"is blocked: {held.error}", read)
+    if deferred and deferred.error and deferred.error_read == read:
+        return found(Phase.BLOCKED, f"is blocked: {deferred.error}", read)
     if stage.taken and stage.taken.read == read:
         return found(Phase.KNOWN, "", read)
     return found(Phase.READY, "is ready: the next wait or submit takes its rows.", read)

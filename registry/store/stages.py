@@ -72,7 +72,7 @@ class Taken:
 
 
 @dataclass(frozen=True)
-class Held:
+class DeferredSubmit:
     """A `submit` that waits for its stage's rows."""
 
     id: str
@@ -87,4 +87,4 @@ class Held:
 class Stage:
     recipe: Recipe
     taken: Taken | None = None
-    held: Held | None = None
+    deferred: DeferredSubmit | None = field(default=None, metadata={"key": "held"})

@@ -12,7 +12,7 @@ from registry.store.maps import Map
 from registry.store.marker import check_format
 from registry.store.notes import Note, noted, notes_without
 from registry.store.result_files import ResultFile
-from registry.store.stages import Held, Stage
+from registry.store.stages import DeferredSubmit, Stage
 from registry.store.stewards import Steward
 from registry.store.submissions import Submission
 from registry.store.summed import Summed, union_of
@@ -108,8 +108,10 @@ class State:
     def with_submission(self, submission: Submission) -> "State":
         return replace(self, submissions=self.submissions | {submission.id: submission})
 
-    def holding(self, stages: tuple[str, ...], held: Held | None) -> "State":
-        return replace(self, stages=self.stages | {name: replace(self.stages[name], held=held) for name in stages})
+    def deferring(self, stages: tuple[str, ...], deferred: DeferredSubmit | None) -> "State":
+        return replace(
+            self, stages=self.stages | {name: replace(self.stages[name], deferred=deferred) for name in stages}
+        )
 
     def revoked(self, jobs: IdSet) -> "State":
         """Nobody holds these jobs any more, and no record of them counts."""

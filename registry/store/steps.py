@@ -1,7 +1,7 @@
 """A chunk's history is a row of immutable steps. Whoever creates the next one decides what came of the last.
 
-open ──claim──► held ──seal──► sealed
- ▲               │ └──► held: it offers its tail as new chunks, or names a finished file
+open ──claim──► claimed ──seal──► sealed
+ ▲               │ └──► claimed: it offers its tail as new chunks, or names a finished file
  └───────────────┘ given back by its worker, or fenced by a driver
 """
 
@@ -29,11 +29,11 @@ _BLOCK_SIZES = range(4, 33)
 
 class StepState(StrEnum):
     OPEN = "open"
-    HELD = "held"
+    CLAIMED = "held"
     SEALED = "sealed"
 
 
-OPEN, HELD, SEALED = StepState
+OPEN, CLAIMED, SEALED = StepState
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Hold:
+class LongAttempt:
     """An attempt that has lasted for more than one step."""
 
     began: float
@@ -75,7 +75,7 @@ class Step:
     attempts: tuple[dict[str, Any], ...] = ()  # for the report
     joined: int = 1  # how many planned chunks its jobs come from
     offers: tuple[Offer, ...] = ()
-    hold: Hold | None = None
+    long_attempt: LongAttempt | None = field(default=None, metadata={"key": "hold"})
     worker: str = ""
     process: dict[str, Any] = field(default_factory=dict)
     time: float = 0.0
@@ -92,15 +92,15 @@ class Step:
         return self.chunk % _PLANNED
 
     @property
-    def current_hold(self) -> Hold:
-        return self.hold or Hold(self.time, self.number)
+    def current_attempt(self) -> LongAttempt:
+        return self.long_attempt or LongAttempt(self.time, self.number)
 
     def attempt(self, end: float, why: str = "") -> dict[str, Any]:
         """Its holder's entry in `attempts`."""
-        hold = self.current_hold
-        optional = {"why": why, "splits": list(hold.splits), "chunks": self.joined if self.joined > 1 else 0}
+        long_attempt = self.current_attempt
+        optional = {"why": why, "splits": list(long_attempt.splits), "chunks": self.joined if self.joined > 1 else 0}
         given = {key: value for key, value in optional.items() if value}
-        return {"worker": self.worker, "start": hold.began, "end": end, **given}
+        return {"worker": self.worker, "start": long_attempt.began, "end": end, **given}
 
     def offered(self) -> Iterator["Step"]:
         """The chunks that were split off this one, as they were before their first step."""
@@ -115,20 +115,20 @@ class Step:
 
 
 def split(step: Step, tails: Iterable[IdSet], now: float) -> Step:
-    """A held step that keeps its holder and its buffer, and offers each of `tails` to others."""
+    """A claimed step that keeps its holder and its buffer, and offers each of `tails` to others."""
     numbers = random.SystemRandom()
     offers = [Offer(numbers.randrange(1, 1 << 56) * _PLANNED + step.planned_chunk, jobs) for jobs in tails]
-    hold = step.current_hold
+    long_attempt = step.current_attempt
     return replace(
         step,
         jobs=step.jobs - IdSet.union(offer.jobs for offer in offers),
         offers=(*step.offers, *offers),
-        hold=replace(hold, splits=(*hold.splits, now)),
+        long_attempt=replace(long_attempt, splits=(*long_attempt.splits, now)),
     )
 
 
 def ended(step: Step, result_file: ResultFile | None, maybe_started: IdSet, attempt: dict[str, Any]) -> Step:
-    """A held step after its attempt, of which `result_file` counts. The other jobs are open again, if they may be."""
+    """A claimed step after its attempt, of which `result_file` counts. Its other jobs open again, if they may."""
     left = step.jobs - result_file.jobs if result_file else step.jobs
     maybe_started &= left
     return replace(
@@ -138,12 +138,12 @@ def ended(step: Step, result_file: ResultFile | None, maybe_started: IdSet, atte
         result_files=(*step.result_files, result_file) if result_file else step.result_files,
         maybe_started=step.maybe_started | maybe_started,
         attempts=(*step.attempts, attempt),
-        hold=None,
+        long_attempt=None,
     )
 
 
 def fence(step: Step, buffer: Buffer, cause: str, *, is_dead: bool, run_once: bool, may_overrun: bool) -> Step:
-    """A held step as it stands if its worker is taken for lost: only what is in `buffer` counts.
+    """A claimed step as it stands if its worker is taken for lost: only what is in `buffer` counts.
 
     With `may_overrun`, no later worker will have more wall time than this one had.
     """
@@ -172,7 +172,7 @@ def fence(step: Step, buffer: Buffer, cause: str, *, is_dead: bool, run_once: bo
 
 def _has_settled(step: Step) -> bool:
     """Whether the present attempt has named a finished file."""
-    return bool(step.hold and step.result_files and step.result_files[-1].ended >= step.hold.began)
+    return bool(step.long_attempt and step.result_files and step.result_files[-1].ended >= step.long_attempt.began)
 
 
 def _one_more(counts: dict[int, int], job_id: int) -> dict[int, int]:
@@ -184,7 +184,7 @@ class Listing(NamedTuple):
 
     latest: dict[int, int]  # the last step of each chunk that has one
     free: list[int]
-    held: list[int]
+    claimed: list[int]
 
 
 class Steps:
@@ -207,19 +207,19 @@ class Steps:
         return True
 
     def buffer(self, step: Step) -> Buffer:
-        return Buffer(layout.buffer(self._submission.id, step.chunk, step.current_hold.buffer))
+        return Buffer(layout.buffer(self._submission.id, step.chunk, step.current_attempt.buffer))
 
     def take(self, step: Step) -> Step | None:
         """Publish `step` as the successor of the step that it was made from. None if another got there first."""
         step = replace(step, number=step.number + 1, time=time.time(), token=random_name())
         if step.state == OPEN:
             self._files.create(layout.hint(self._submission.id, step.chunk, step.number, OPEN), b"open\n")
-        elif step.state == HELD and step.number:
-            self._hint(step, HELD)
+        elif step.state == CLAIMED and step.number:
+            self._hint(step, CLAIMED)
         # A plain claim guards nothing until its first flush or its successor, and both of those sync the folder.
-        is_plain = step.chunk < _PLANNED and not step.hold and self.block_of(step.chunk).start != step.chunk
+        is_plain = step.chunk < _PLANNED and not step.long_attempt and self.block_of(step.chunk).start != step.chunk
         path = layout.step(self._submission.id, step.chunk, step.number)
-        if not self._files.create(path, document(step), lasting=step.state != HELD or not is_plain):
+        if not self._files.create(path, document(step), lasting=step.state != CLAIMED or not is_plain):
             return None
         if step.joined > 1 and step.chunk < _PLANNED and not step.number:
             self._hint(step, layout.JOINED)
@@ -235,8 +235,8 @@ class Steps:
         covered = {chunk for first, _, word in hints if word == layout.JOINED for chunk in self.block_of(first)}
         fresh = [chunk for chunk in range(self.chunks) if chunk not in latest and chunk not in covered]
         reopened = [chunk for chunk, number in latest.items() if (chunk, number, OPEN) in hints]
-        held = [chunk for chunk, number in latest.items() if not number or (chunk, number, HELD) in hints]
-        return Listing(latest, sorted(fresh + reopened), held)
+        claimed = [chunk for chunk, number in latest.items() if not number or (chunk, number, CLAIMED) in hints]
+        return Listing(latest, sorted(fresh + reopened), claimed)
 
     def fenced(self, step: Step, *, is_dead: bool, cause: str) -> Step:
         """As `fence`, with what the step's worker has flushed by now."""

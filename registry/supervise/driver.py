@@ -11,7 +11,7 @@ from registry.dispatch.request import Request
 from registry.dispatch.submitting import Submitted
 from registry.dispatch.watch import Observation, Watch
 from registry.stages.advancing import Advance, advance
-from registry.stages.submitting import drop_requests, hold_request, submit_above, warn_of_blocked
+from registry.stages.submitting import defer_request, drop_requests, submit_above, warn_of_blocked
 from registry.store.ids import NO_IDS, IdSet
 from registry.store.notes import noted, notes_without
 from registry.store.snapshot import Snapshot
@@ -46,7 +46,7 @@ class Driver:
         handed, added_workers = submitting.submit(store, self.watch, config, jobs, request)
         if stages:
             handed |= submit_above(store, self.watch, config, jobs, request, stages)
-            hold_request(store, request, stages, is_own=is_own)
+            defer_request(store, request, stages, is_own=is_own)
             before = store.log.read().submissions
             self.start_stages(stages, at_submit=True)
             snapshot = store.snapshot()

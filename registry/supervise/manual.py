@@ -66,8 +66,8 @@ def _take_turn(store: Store, run: Run, processes: int, fruitless: int) -> int:
 
 
 def _has_stages_to_come(store: Store, snapshot: Snapshot) -> bool:
-    holds = {name: stage.held for name, stage in snapshot.state.stages.items()}
-    ours = {name for name, held in holds.items() if held and held.root == store.files.url}
+    submits = {name: stage.deferred for name, stage in snapshot.state.stages.items()}
+    ours = {name for name, deferred in submits.items() if deferred and deferred.root == store.files.url}
     return any(each.goes_on for name, each in stage_states(snapshot).items() if name in ours)
 
 
@@ -82,7 +82,7 @@ def _has_lost_chunks(observation: Observation, run: Run) -> bool:
 
 def _is_in_others_hands(observation: Observation, run: Run) -> bool:
     """Then we stay, since its chunks come free if their workers are lost."""
-    return bool(run.held) or run.submission.id not in observation.health
+    return bool(run.claimed) or run.submission.id not in observation.health
 
 
 def _progress(store: Store, key: str) -> tuple[int, int]:

@@ -129,7 +129,9 @@ def unattended_stages(store: Store, state: State) -> list[str]:
     return [
         name
         for name, stage in state.stages.items()
-        if stage.held and stage.held.root == store.files.url and stage.held.request.get("unattended") is not False
+        if stage.deferred
+        and stage.deferred.root == store.files.url
+        and stage.deferred.request.get("unattended") is not False
     ]
 
 
@@ -266,7 +268,7 @@ def _is_needed(steward: Steward, snapshot: Snapshot) -> bool:
 def _ready_stages(snapshot: Snapshot) -> set[str]:
     """Those whose submit could be carried out now."""
     ready = (name for name, each in stage_states(snapshot).items() if each.phase in (Phase.READY, Phase.KNOWN))
-    return {name for name in ready if snapshot.state.stages[name].held}
+    return {name for name in ready if snapshot.state.stages[name].deferred}
 
 
 def record(store: Store, steward: Steward, new: Steward | None) -> bool:

@@ -100,15 +100,7 @@ def _simplify(column: Any) -> Any:
     elif is_a(column, "pandas", "Series", "Index"):
         if is_a(column.dtype, "numpy", "dtype"):
             column = column.to_numpy()
-        elif (
-            hasattr(column.array, "__arrow_array__")
-            and column.dtype.kind in "biufOU"
-            and column.dtype.name[:3]
-            not in (
-                "per",
-                "int",
-            )
-        ):
+        elif hasattr(column.array, "__arrow_array__") and _is_plain_in_arrow(column.dtype):
             column = column.array.__arrow_array__()
         else:
             return [None if gap else plain_scalar(v) for v, gap in zip(column.tolist(), column.isna(), strict=True)]
@@ -159,3 +151,8 @@ def _layout(kind: pa.DataType) -> pa.DataType:
 def _true_or_null(flags: pa.Array) -> pa.Array:
     bits = flags.buffers()[1]
     return pa.Array.from_buffers(pa.bool_(), len(flags), [bits, bits], offset=flags.offset)
+
+
+def _is_plain_in_arrow(dtype: Any) -> bool:
+    """Of pandas' own dtypes. Periods and intervals would become Arrow's extension types, and come back as numbers."""
+    return dtype.kind in "biufOU" and not dtype.name.startswith(("period", "interval"))

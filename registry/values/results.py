@@ -21,7 +21,7 @@ from registry.values.names import FRAME, KEY, MAX_COLUMNS, RESULT, WIDE, by_name
 SHAPE = "job_shape"  # JSON: the keys of a dict in their order, and the class of a record
 ROWS = "job_rows"  # how many rows a data frame has
 
-Columns = dict[str, pa.Array]  # by physical name
+ResultColumns = dict[str, pa.Array]  # by physical name
 
 _FORM, _WHOLE = attrgetter("keys", "stored_class"), attrgetter("whole")
 _TEXT = frozenset({str})
@@ -126,7 +126,7 @@ class ResultWriter:
         }
         return _Frame(cells, len(frame), self._cells.pickled(frame))
 
-    def columns(self, captured: Sequence[Any], kind: type | None = None) -> Columns:
+    def columns(self, captured: Sequence[Any], kind: type | None = None) -> ResultColumns:
         """`kind` is the type of all the captured values, if that is known."""
         kinds = {kind} if kind else set(map(type, captured))
         if kinds.isdisjoint((dict, _Record, _Frame)):
@@ -160,14 +160,14 @@ class ResultWriter:
 
     def alike(
         self, keys: tuple[str, ...], stored_class: str | None, by_key: list[list[Any]], kinds: Sequence[type] = ()
-    ) -> Columns:
+    ) -> ResultColumns:
         """Records with the same keys, of which there are some. `kinds` has the type of each key's values, if known."""
         columns = {SHAPE: pa.repeat(arrays.texts([_shape(keys, stored_class)])[0], len(by_key[0]))}
         for key, values, kind in zip_longest(keys, by_key, kinds):
             columns |= named(KEY, key, self._cells.columns(values, kind))
         return columns
 
-    def _records(self, captured: Sequence[Any], positions: list[int]) -> Columns:
+    def _records(self, captured: Sequence[Any], positions: list[int]) -> ResultColumns:
         """The dicts and records at these positions. The work follows the values that exist, however the keys vary."""
         found: dict[str, tuple[list[int], list[Any]]] = {}
         shapes = []
@@ -186,10 +186,10 @@ class ResultWriter:
             columns |= named(KEY, key, self._spread(values, at, len(captured)))
         return columns
 
-    def _spread(self, values: list[Any], positions: list[int], length: int) -> Columns:
+    def _spread(self, values: list[Any], positions: list[int], length: int) -> ResultColumns:
         return {tag: arrays.spread(column, positions, length) for tag, column in self._cells.columns(values).items()}
 
-    def _frames(self, frames: Sequence[_Frame]) -> Columns:
+    def _frames(self, frames: Sequence[_Frame]) -> ResultColumns:
         columns = {ROWS: arrays.integers([frame.rows for frame in frames])}
         found: dict[str, dict[int, Any]] = {}
         for position, frame in enumerate(frames):

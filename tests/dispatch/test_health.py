@@ -5,7 +5,7 @@ import pytest
 from registry import WorkerState
 from registry.dispatch.health import MANUAL, MISSING, End, Evidence, Heard, Presence, judge_step, judge_worker
 from registry.store.beats import Beat
-from registry.store.steps import HELD, Step
+from registry.store.steps import CLAIMED, Step
 
 NOW, LOST_AFTER, WORKER = 100_000, 90, (0, 0)
 RUNNING, QUEUED = WorkerState("running"), WorkerState("queued")
@@ -93,12 +93,12 @@ def test_only_the_scheduler_can_tell_a_cancel_from_a_preemption():
     ],
 )
 def test_the_chunk_of_a_worker_that_has_not_ended(state, age, holder, last_beat, expected):
-    step = Step(0, state=HELD, process={"pid": 1}, time=NOW - age)
+    step = Step(0, state=CLAIMED, process={"pid": 1}, time=NOW - age)
     assert verdict(judge_step(step, holder, last_beat, Evidence(WORKER, state, NOW, LOST_AFTER), None)) == expected
 
 
 def test_the_end_of_one_copy_of_a_worker_is_no_proof_about_the_other():
-    step, evidence = Step(0, state=HELD, process={"pid": 1}), Evidence(WORKER, MISSING, NOW, LOST_AFTER)
+    step, evidence = Step(0, state=CLAIMED, process={"pid": 1}), Evidence(WORKER, MISSING, NOW, LOST_AFTER)
     end = End(WORKER, "died", "", NOW, is_dead=True)
     assert judge_step(step, ELSEWHERE, beat(0), evidence, end).is_dead
     assert not judge_step(step, ELSEWHERE, beat(0, pid=2), evidence, end).is_dead

@@ -9,7 +9,7 @@ from registry.dispatch.health import End, Health
 from registry.dispatch.relaunch import Situation, is_due, is_hopeless, replacement, top_up
 from registry.store.ids import IdSet
 from registry.store.snapshot import Run
-from registry.store.steps import HELD, OPEN, SEALED, Step
+from registry.store.steps import CLAIMED, OPEN, SEALED, Step
 from registry.store.submissions import Launch, MapPlan, Options, Submission
 
 
@@ -20,7 +20,7 @@ def situation(workers, chunks, *, left=100, resources=None, pool="", **launch):
     plans = (MapPlan(0, None, jobs, len(chunks)),)
     crew = Submission("s", "", {}, Options(resources or {}), plans, (first,), jobs, pool)
     steps = {
-        chunk: Step(chunk, 0, {"o": OPEN, "s": SEALED}.get(letter, HELD), worker=f"0.{letter}.0")
+        chunk: Step(chunk, 0, {"o": OPEN, "s": SEALED}.get(letter, CLAIMED), worker=f"0.{letter}.0")
         for chunk, letter in enumerate(chunks)
     }
     active = {(0, index): WorkerState(word) for index, word in enumerate(words) if word in ("running", "queued")}

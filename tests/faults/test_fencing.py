@@ -10,11 +10,11 @@ from registry.store.buffer import Buffer
 from registry.store.causes import Cause
 from registry.store.ids import IdSet
 from registry.store.result_files import ResultFile
-from registry.store.steps import HELD, OPEN, SEALED, Step, Steps, fence, split
+from registry.store.steps import CLAIMED, OPEN, SEALED, Step, Steps, fence, split
 from registry.store.submissions import Launch, MapPlan, Options, Submission
 from registry.worker.supervisor.sharing import MOST_PARTS, count_parts, cut
 
-TEN = Step(7, 0, HELD, IdSet.span(0, 10), worker="0.0.0", time=100.0)
+TEN = Step(7, 0, CLAIMED, IdSet.span(0, 10), worker="0.0.0", time=100.0)
 
 
 def buffer(done=0, calling=None):
@@ -69,7 +69,7 @@ def test_run_once_gives_up_the_started_call_of_a_dead_worker_and_all_of_a_silent
 
 def test_a_split_keeps_the_buffer_and_its_offers_outlast_the_holder():
     after = replace(split(TEN, [IdSet.span(4, 7), IdSet.span(7, 10)], 100.5), number=1, time=100.5)
-    assert after.current_hold.buffer == 0
+    assert after.current_attempt.buffer == 0
 
     step = fenced(buffer(2), step=after, is_dead=False, run_once=True)
     assert step.maybe_started == IdSet.span(2, 4)

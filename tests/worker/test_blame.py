@@ -10,7 +10,7 @@ from registry.worker.messages import EndCause, Ending, Setup
 from registry.worker.supervisor.blame import (
     CodeWontLoad,
     Death,
-    Evidence,
+    DeathEvidence,
     Guilty,
     NeedsMemory,
     Nobody,
@@ -26,7 +26,7 @@ def verdict(cause=CRASH, position=6, *, calling=True, ready=True, can_climb=Fals
     """By default the child dies in the call of job 106, and the outcomes of jobs 100 and 101 have come."""
     setup = Setup("", "", None, Options(run_once=run_once, call_timeout=5), 1 << 30, can_climb)
     death = Death(Ending(-signal.SIGSEGV, cause, 0, 1.0), position, calling, "", b"last words", setup, ready)
-    evidence = Evidence(range(100, 110), 2, 102, None, {}, 0, 3)
+    evidence = DeathEvidence(range(100, 110), 2, 102, None, {}, 0, 3)
     return blame(death, evidence._replace(**known))
 
 

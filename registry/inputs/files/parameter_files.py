@@ -15,7 +15,7 @@ from registry.inputs.files.header import ROW_NAME
 from registry.inputs.files.text_files import at_line, find_encoding, open_text
 from registry.values.names import MAX_COLUMNS
 
-Columns = dict[str, pa.Array | list[Any]]
+FileColumns = dict[str, pa.Array | list[Any]]
 
 _ROWS_AT_ONCE = 1 << 16
 _PANDAS_INDEX = "__index_level_0__"  # the column of a frame's row names in Parquet
@@ -34,7 +34,7 @@ def read_parameters(
     defaults: Mapping[str, Any] | None = None,
     as_written: bool = False,
     keep_row_names: bool = False,
-) -> Iterator[Columns]:
+) -> Iterator[FileColumns]:
     """The file's rows, a bounded number at a time. A column takes the spelling of the parameter that it stands for.
 
     `defaults` stand in for the keys that a line of JSON lacks. Row names are also kept if a parameter asks for them.
@@ -73,7 +73,7 @@ def _spelled(where: str, names: Sequence[str], parameters: Sequence[str]) -> lis
     return spelled
 
 
-def _read_delimited(file: Delimited, names: Sequence[str]) -> Iterator[Columns]:
+def _read_delimited(file: Delimited, names: Sequence[str]) -> Iterator[FileColumns]:
     """In two passes, since the last line can change what the first one means."""
     columns = [TextColumn(file.path, name, file.separator) for name in file.names]
     first_line = 0
@@ -99,7 +99,7 @@ def _read_delimited(file: Delimited, names: Sequence[str]) -> Iterator[Columns]:
             }
 
 
-def _read_as_written(file: Delimited, names: Sequence[str]) -> Iterator[Columns]:
+def _read_as_written(file: Delimited, names: Sequence[str]) -> Iterator[FileColumns]:
     """For a program, which gets text in any case."""
     is_empty = True
     for block in file.blocks():
@@ -111,7 +111,7 @@ def _read_as_written(file: Delimited, names: Sequence[str]) -> Iterator[Columns]
     file.warn_of_short_rows()
 
 
-def _read_parquet(path: str, parameters: Sequence[str], keep_row_names: bool) -> Iterator[Columns]:
+def _read_parquet(path: str, parameters: Sequence[str], keep_row_names: bool) -> Iterator[FileColumns]:
     import pyarrow.parquet as pq
 
     try:
@@ -128,7 +128,7 @@ def _read_parquet(path: str, parameters: Sequence[str], keep_row_names: bool) ->
         raise ValueError(f"{path} can't be read as Parquet: {error} Write it again.") from error
 
 
-def _read_json_lines(path: str, parameters: Sequence[str], defaults: Mapping[str, Any]) -> Iterator[Columns]:
+def _read_json_lines(path: str, parameters: Sequence[str], defaults: Mapping[str, Any]) -> Iterator[FileColumns]:
     """In two passes, since the last line can bring a new key."""
     encoding = find_encoding(path)
     counts: Counter[str] = Counter()

@@ -16,7 +16,7 @@ from registry.values.names import KEY, RESULT, named
 from registry.values.results import SHAPE
 from registry.values.tags import classify, plain_scalar
 from registry.worker.child.batch_order import Arguments, LostOrder, in_row_order
-from registry.worker.child.held_outcomes import HeldOutcomes
+from registry.worker.child.held_outcomes import UnsentOutcomes
 
 _ADVICE = "With batch=, return a value for each row: an array, list or series, or a dict of those or a data frame."
 
@@ -120,17 +120,17 @@ def values_of(returned: Returned) -> list[Any]:
     return list(map(plain_scalar, returned.to_pylist() if hasattr(returned, "to_pylist") else returned.to_list()))
 
 
-def hold(returned: Returned, rows: int, held: HeldOutcomes) -> None:
+def hold(returned: Returned, rows: int, unsent: UnsentOutcomes) -> None:
     """Raises, with nothing held, if some value can't be stored."""
     if isinstance(returned, dict):
         is_text = all(type(key) is str for key in returned)
-        is_columnar = is_text and type(held.writer.capture(dict.fromkeys(returned))) is dict  # not too many keys
+        is_columnar = is_text and type(unsent.writer.capture(dict.fromkeys(returned))) is dict  # not too many keys
     else:
         is_columnar = not _may_hold_records(returned)
     if is_columnar:
-        held.add_tables(_tables(returned, 0, rows, held))
+        unsent.add_tables(_tables(returned, 0, rows, unsent))
     else:
-        held.add_values(_captured(values_of(returned), held.writer.capture))
+        unsent.add_values(_captured(values_of(returned), unsent.writer.capture))
 
 
 def _captured(values: list[Any], capture: Callable[[Any], Any]) -> list[Any]:
@@ -144,17 +144,19 @@ def _may_hold_records(column: Column) -> bool:
     return isinstance(column, list) or str(column.dtype).lower().startswith(("object", "struct"))
 
 
-def _tables(returned: Returned, start: int, stop: int, held: HeldOutcomes) -> list[pa.Table]:
+def _tables(returned: Returned, start: int, stop: int, unsent: UnsentOutcomes) -> list[pa.Table]:
     try:
         if not isinstance(returned, dict):
-            return [arrays.table_of(named(RESULT, "", _cells(slice_column(returned, start, stop), held.cells)))]
-        shape = held.writer.columns([dict.fromkeys(returned)])[SHAPE]
+            return [arrays.table_of(named(RESULT, "", _cells(slice_column(returned, start, stop), unsent.cells)))]
+        shape = unsent.writer.columns([dict.fromkeys(returned)])[SHAPE]
         columns = {SHAPE: pa.repeat(shape[0], stop - start)}
         for key, column in returned.items():
-            columns |= named(KEY, key, _cells(slice_column(column, start, stop), held.cells))
+            columns |= named(KEY, key, _cells(slice_column(column, start, stop), unsent.cells))
         return [arrays.table_of(columns)]
     except arrays.BatchTooBig:
-        return _tables(returned, start, (start + stop) // 2, held) + _tables(returned, (start + stop) // 2, stop, held)
+        return _tables(returned, start, (start + stop) // 2, unsent) + _tables(
+            returned, (start + stop) // 2, stop, unsent
+        )
 
 
 def _cells(column: Column, writer: CellWriter) -> dict[str, pa.Array]:

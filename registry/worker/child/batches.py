@@ -13,7 +13,7 @@ from registry.worker.child.batch_arguments import BatchArguments
 from registry.worker.child.batch_order import UnclearOrder
 from registry.worker.child.batch_results import Returned, WrongShape
 from registry.worker.child.batch_sizes import BatchSizes
-from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, Caller, Ended, Function, Surroundings
+from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, CallMaker, Ended, Function, Surroundings
 from registry.worker.job import set_job_finder
 from registry.worker.messages import Task
 from registry.worker.shared_memory import BURST
@@ -21,7 +21,7 @@ from registry.worker.shared_memory import BURST
 _MOST_FAILED_AT_ONCE = 1000
 
 
-class Batches(Caller):
+class Batches(CallMaker):
     is_burst_one_call = True
 
     def __init__(self, function: Function, surroundings: Surroundings) -> None:
@@ -65,7 +65,7 @@ class Batches(Caller):
                 return Ended(rows=0)
             if self._wrong and self._wrong.length == size and not self._passed_sizes:
                 raise self._wrong  # it returns that many whatever it is given
-            batch_results.hold(by_row, size, self._held)
+            batch_results.hold(by_row, size, self._unsent)
         except UnclearOrder:
             self._unclear_size = size
             return Ended(rows=0)

@@ -9,9 +9,9 @@ from typing import NamedTuple, NoReturn
 
 from registry.store.records import WARNINGS
 from registry.worker.child.call_warnings import CallWarnings
-from registry.worker.child.caller import Caller, Ended, Surroundings
+from registry.worker.child.caller import CallMaker, Ended, Surroundings
 from registry.worker.child.held_outcomes import ATTEMPTS, LOG
-from registry.worker.child.output import Output
+from registry.worker.child.output import CapturedOutput
 from registry.worker.child.recycling import Recycler
 from registry.worker.child.stop_signals import StopSignals
 from registry.worker.job import Job, job_folder, set_job_finder
@@ -36,10 +36,15 @@ class _Made(NamedTuple):
 
 class Bursts:
     def __init__(
-        self, caller: Caller, surroundings: Surroundings, output: Output, warned: CallWarnings, signals: StopSignals
+        self,
+        caller: CallMaker,
+        surroundings: Surroundings,
+        output: CapturedOutput,
+        warned: CallWarnings,
+        signals: StopSignals,
     ) -> None:
         self._caller, self._output, self._warned, self._signals = caller, output, warned, signals
-        self._setup, self._files, self._shared, self._held, self._leftovers = surroundings
+        self._setup, self._files, self._shared, self._unsent, self._leftovers = surroundings
         self._recycler = Recycler(self._setup)
         self._pace = 0.0  # seconds for a job, lately
         self._singly_until = 0.0  # what native code does can be told apart only in bursts of one call
@@ -62,17 +67,17 @@ class Bursts:
         return self._shared.begin_burst(start, size, is_one_call=self._caller.is_burst_one_call)
 
     def fail_without_calling(self, job_id: int) -> None:
-        held, failure, at = self._held, self._task.forced_failures[job_id], self._held.count
-        held.note(ATTEMPTS, at, 1, max(1, self._task.crashes.get(job_id, 1)))
+        unsent, failure, at = self._unsent, self._task.forced_failures[job_id], self._unsent.count
+        unsent.note(ATTEMPTS, at, 1, max(1, self._task.crashes.get(job_id, 1)))
         if failure.log:
-            held.note(LOG, at, 1, failure.log, len(failure.log))
+            unsent.note(LOG, at, 1, failure.log, len(failure.log))
         self._note_warnings(at, 1, failure.warnings)
-        held.time(1, time.time() - failure.seconds, failure.seconds)
-        held.fail(failure)
+        unsent.time(1, time.time() - failure.seconds, failure.seconds)
+        unsent.fail(failure)
 
     def run(self, start: int, size: int) -> Pause:
         """Returns READY unless this child should end."""
-        held, first = self._held, self._held.count
+        unsent, first = self._unsent, self._unsent.count
         started, clock = time.time(), time.perf_counter()
         made = self._call(start, size)
         seconds = time.perf_counter() - clock
@@ -85,7 +90,7 @@ class Bursts:
             fitting = _MOST_WARNING_BYTES // (1 + warning_bytes)  # each row has its own copy of the warnings
             if fitting < rows:
                 self._caller.limit_rows(fitting)
-                held.drop_last(made.done)
+                unsent.drop_last(made.done)
                 jobs = 0
         if not jobs:
             self._caller.learn(0, seconds)
@@ -110,10 +115,10 @@ class Bursts:
             self._note_log(first + call, 1, common + self._as_log(unprinted.get(call, "")))
         if failure and failure.kind == "memory" and self._setup.can_climb:
             if calls > 1:
-                held.time(calls - 1, started, seconds)
+                unsent.time(calls - 1, started, seconds)
             return Pause.NEEDS_MEMORY
         if failure:
-            held.fail(failure, rows)
+            unsent.fail(failure, rows)
         self._note_log(first + jobs - rows, rows, common + own)
         if rows > 1 and len(own) > max(200, _MOST_LOG_BYTES // rows):
             self._note_log(
@@ -122,13 +127,13 @@ class Bursts:
         self._note_warnings(first + jobs - rows, rows, last_warnings)
         earlier_tries = raised + self._task.crashes.get(self._ids[last], 0)
         if earlier_tries:
-            held.note(ATTEMPTS, first + jobs - 1, 1, 1 + earlier_tries)
+            unsent.note(ATTEMPTS, first + jobs - 1, 1, 1 + earlier_tries)
         self._time(jobs, calls, started, seconds)
         self._caller.learn(jobs, seconds)
         return Pause.WORN if self._recycler.is_due(jobs, seconds) else Pause.READY
 
     def _call(self, start: int, size: int) -> _Made:
-        slots, before = self._shared.slots, self._held.count
+        slots, before = self._shared.slots, self._unsent.count
         self._job = None
         slots[IN_BURST] = 1
         ended = self._caller.call(start, size)
@@ -137,10 +142,10 @@ class Bursts:
         was_careful = self._leftovers.is_checked_each
         has_spread = self._leftovers.clear()
         self._signals.after_burst()
-        done = self._held.count - before
+        done = self._unsent.count - before
         called = done if ended.error is None else done + 1
         if has_spread and not self._caller.is_burst_one_call and called > 1:
-            self._held.drop_last(done)
+            self._unsent.drop_last(done)
             if was_careful:
                 self._singly_until = time.perf_counter() + 1
             made = _Made()
@@ -160,20 +165,20 @@ class Bursts:
 
     def _note_log(self, first: int, jobs: int, log: bytes) -> None:
         if log:
-            self._held.note(LOG, first, jobs, log, len(log))
+            self._unsent.note(LOG, first, jobs, log, len(log))
 
     def _note_warnings(self, first: int, jobs: int, warnings: Iterable[str]) -> None:
         if warnings:
-            self._held.note(WARNINGS, first, jobs, tuple(warnings), sum(map(len, warnings)))
+            self._unsent.note(WARNINGS, first, jobs, tuple(warnings), sum(map(len, warnings)))
 
     def _time(self, jobs: int, calls: int, started: float, seconds: float) -> None:
         expected = self._pace * (jobs - 1)
         if calls > 1 and seconds > 0.02 + 10 * expected and not self._shared.permit:
             # The keeper ended this burst, so the time went into its last call.
-            self._held.time(jobs - 1, started, expected)
-            self._held.time(1, started + expected, seconds - expected)
+            self._unsent.time(jobs - 1, started, expected)
+            self._unsent.time(1, started + expected, seconds - expected)
         else:
-            self._held.time(jobs, started, seconds)
+            self._unsent.time(jobs, started, seconds)
         self._pace = seconds / jobs
 
     def _current_job(self) -> Job:

@@ -16,8 +16,8 @@ from registry.worker.shared_memory import CURSOR, SharedMemory
 Loop = Callable[..., tuple[bool, BaseException | None]]
 
 _LOOP = """
-def burst(positions, {columns}held, capture, check, cursor=cursor, fn=fn, type=type):
-    results, mixed = held.values, False
+def burst(positions, {columns}unsent, capture, check, cursor=cursor, fn=fn, type=type):
+    results, mixed = unsent.values, False
     {prepare}
     try:
         for position in positions:
@@ -70,7 +70,7 @@ class CallLoops:
     def get(self, *, is_checked: bool, width: int) -> Loop:
         """With a `width`, the usual result is a dict of that many plain values."""
         if (is_checked, width) not in self._compiled:
-            prepare, keep = _for_dicts(width) if width else ("kind = held.kind", _KEEP_ANY)
+            prepare, keep = _for_dicts(width) if width else ("kind = unsent.kind", _KEEP_ANY)
             source = _LOOP.format(
                 columns="".join(f"{column}, " for column in self._columns),
                 prepare=prepare,
@@ -109,7 +109,7 @@ def _for_dicts(width: int) -> tuple[str, str]:
     def each(template: str, separator: str = ", ") -> str:
         return separator.join(map(template.format, range(width)))
 
-    prepare = f"form, fields = held.form, held.fields; ({each('key{}')},), ({each('kind{}')},) = form"
+    prepare = f"form, fields = unsent.form, unsent.fields; ({each('key{}')},), ({each('kind{}')},) = form"
     is_alike = each("k{0} is key{0} and type(v{0}) is kind{0}", " and ")
     appends = each("fields.append(v{})", "; ")
     return prepare, _KEEP_DICT.format(

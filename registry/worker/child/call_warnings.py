@@ -11,7 +11,7 @@ from typing import Any
 from registry.base import secrets
 from registry.base.internals import forget_shown_warnings
 from registry.worker import failures
-from registry.worker.child.output import Output
+from registry.worker.child.output import CapturedOutput
 from registry.worker.shared_memory import BURST_END, BURST_START, CALL_ROWS, CURSOR, IN_BURST, SharedMemory
 
 _MOST = 100  # distinct warnings that are kept for a call
@@ -21,7 +21,7 @@ _CRASH_BYTES = 32 << 10
 
 
 class CallWarnings:
-    def __init__(self, shared: SharedMemory, output: Output) -> None:
+    def __init__(self, shared: SharedMemory, output: CapturedOutput) -> None:
         """Once the code is loaded, so that a way of showing warnings that it has set goes on working."""
         self._shared, self._output, self._pid = shared, output, os.getpid()
         self._given: dict[int, dict[str, None]] = {}  # these two by the call's place in its burst

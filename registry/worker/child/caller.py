@@ -10,7 +10,7 @@ from registry.base.errors import StorageError
 from registry.store.files import Files
 from registry.store.maps import Version
 from registry.worker import failures
-from registry.worker.child.held_outcomes import HeldOutcomes
+from registry.worker.child.held_outcomes import UnsentOutcomes
 from registry.worker.child.leftovers import Leftovers
 from registry.worker.messages import Failure, Setup, Task
 from registry.worker.shared_memory import SharedMemory
@@ -33,7 +33,7 @@ class Surroundings(NamedTuple):
     setup: Setup
     files: Files
     shared: SharedMemory
-    held: HeldOutcomes
+    unsent: UnsentOutcomes
     leftovers: Leftovers
 
 
@@ -55,14 +55,14 @@ class Ended(NamedTuple):
 BAD_ARGUMENTS, BAD_RESULT = "its arguments can't be loaded: ", "the result can't be stored: "
 
 
-class Caller(ABC):
+class CallMaker(ABC):
     """Turns rows of arguments into results, a burst at a time."""
 
     is_burst_one_call = False  # if so, all of a burst's jobs share that call's log and warnings
 
     def __init__(self, function: Function, surroundings: Surroundings) -> None:
         self._function = function
-        self._setup, self._files, self._shared, self._held, self._leftovers = surroundings
+        self._setup, self._files, self._shared, self._unsent, self._leftovers = surroundings
 
     @abstractmethod
     def load(self, task: Task, table: pa.Table) -> None:

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from registry.base.errors import RegistryError
 from registry.base.process import host
 from registry.store.maps import Version
-from registry.worker.child.caller import Caller
+from registry.worker.child.caller import CallMaker
 from registry.worker.child.single_calls import SingleCalls
 
 
-def caller_class(version: Version) -> type[Caller]:
+def caller_class(version: Version) -> type[CallMaker]:
     if not version.batch:
         return SingleCalls
     if not find_spec("numpy"):

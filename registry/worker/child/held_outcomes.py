@@ -34,7 +34,7 @@ class DictForm(NamedTuple):
     kinds: tuple[type, ...]
 
 
-class HeldOutcomes:
+class UnsentOutcomes:
     """Results come as Python values or as columns. What only some jobs have, such as a log, is a note."""
 
     def __init__(self, put: Callable[[bytes], str], *, keeps_scalars: bool = False) -> None:
@@ -83,7 +83,7 @@ class HeldOutcomes:
         self._encoded += sum(map(len, tables))
         self._bytes += sum(table.get_total_buffer_size() for table in tables)
 
-    def take_from(self, other: "HeldOutcomes") -> None:
+    def take_from(self, other: "UnsentOutcomes") -> None:
         """Move all the outcomes of another's single calls to the end of these."""
         first = self.count
         self.failed += (first + at for at in other.failed)

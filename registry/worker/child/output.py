@@ -16,7 +16,7 @@ _SCRATCH_LIMIT = 16 << 20
 _LINE_BUFFERED = 1
 
 
-class Output:
+class CapturedOutput:
     """In the child."""
 
     def __init__(self, shared: SharedMemory, *, enabled: bool) -> None:
@@ -71,7 +71,7 @@ class _Text(io.TextIOWrapper):
 class _Stream(io.RawIOBase):
     """A standard stream that no call can close for those after it."""
 
-    def __init__(self, descriptor: int, output: Output) -> None:
+    def __init__(self, descriptor: int, output: CapturedOutput) -> None:
         self._descriptor, self._output = descriptor, output
         self.name, self.mode = ("<stdin>", "<stdout>", "<stderr>")[descriptor], "wb" if descriptor else "rb"
 

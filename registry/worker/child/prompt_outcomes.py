@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from registry.worker.child.held_outcomes import HeldOutcomes
+from registry.worker.child.held_outcomes import UnsentOutcomes
 from registry.worker.messages import Channel
 
 _PATIENCE = 0.05  # seconds
@@ -16,14 +16,14 @@ class PromptOutcomes:
     """Takes the outcomes after each burst. If no further burst ends for a while, a thread sends them."""
 
     def __init__(self, channel: Channel, put: Callable[[bytes], str]) -> None:
-        self._channel, self._waiting = channel, HeldOutcomes(put)
+        self._channel, self._waiting = channel, UnsentOutcomes(put)
         self._lock, self._has_any = threading.Lock(), threading.Event()
         self._taken = 0.0
         threading.Thread(target=self._send_when_late, name="batchreg-outcomes", daemon=True).start()
 
-    def take(self, held: HeldOutcomes) -> None:
+    def take(self, unsent: UnsentOutcomes) -> None:
         with self._lock:
-            self._waiting.take_from(held)
+            self._waiting.take_from(unsent)
             self._taken = time.monotonic()
         if self._waiting.is_full:
             self.send()

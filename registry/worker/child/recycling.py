@@ -18,7 +18,7 @@ class Recycler:
         self.calls_left: float = setup.options.recycle_calls or math.inf
         self._ceiling, self._limit = setup.options.recycle_memory, setup.memory_limit
         self._slowdown = setup.options.recycle_slowdown
-        self._held = self._growth = 0
+        self._unsent = self._growth = 0
         self._fresh = self._seconds = 0.0
         self._calls = 0
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
@@ -34,8 +34,8 @@ class Recycler:
 
     def _is_large(self) -> bool:
         resident, private = process.memory(os.getpid()) if sys.platform == "linux" else (peak_memory(),) * 2
-        self._growth = max(self._growth, private - self._held) if self._held else 0
-        self._held = private
+        self._growth = max(self._growth, private - self._unsent) if self._unsent else 0
+        self._unsent = private
         return resident > (self._ceiling or math.inf) or private + self._growth > 0.8 * (self._limit or math.inf)
 
     def _is_slow(self, calls: int, seconds: float, factor: float) -> bool:

@@ -27,9 +27,9 @@ from registry.worker.child.call_warnings import CallWarnings
 from registry.worker.child.caller import Function, Surroundings
 from registry.worker.child.callers import caller_class
 from registry.worker.child.changes import Changes
-from registry.worker.child.held_outcomes import HeldOutcomes
+from registry.worker.child.held_outcomes import UnsentOutcomes
 from registry.worker.child.leftovers import Leftovers
-from registry.worker.child.output import Output
+from registry.worker.child.output import CapturedOutput
 from registry.worker.child.prompt_outcomes import PromptOutcomes
 from registry.worker.child.stop_signals import StopSignals
 from registry.worker.const_tables import load_tables
@@ -63,7 +63,7 @@ class _Child:
         faulthandler.enable(shared.stack)
         # The signal then ends the process: a native call that it cut short must not return as if it had finished.
         faulthandler.register(STACK_SIGNAL, shared.stack, chain=True)
-        output, leftovers = Output(shared, enabled=setup.options.logs), Leftovers(shared)
+        output, leftovers = CapturedOutput(shared, enabled=setup.options.logs), Leftovers(shared)
         signals = StopSignals(shared, leftovers)
         files = open_files(setup.root, storage_options())
         objects, code = Objects(files), setup.version.code
@@ -73,9 +73,9 @@ class _Child:
         output.capture()
         apply_script_settings(code, objects)
         seeding.Streams().seed(os.urandom(16))  # a module that seeds on import would give all workers one stream
-        self._held = HeldOutcomes(objects.put, keeps_scalars=setup.version.for_executor)
+        self._unsent = UnsentOutcomes(objects.put, keeps_scalars=setup.version.for_executor)
         self._prompt = PromptOutcomes(channel, objects.put) if setup.version.for_executor else None
-        surroundings = Surroundings(setup, files, shared, self._held, leftovers)
+        surroundings = Surroundings(setup, files, shared, self._unsent, leftovers)
         self._caller = caller_class(setup.version)(Function(fn, const, setup.version), surroundings)
         self._bursts = Bursts(self._caller, surroundings, output, CallWarnings(shared, output), signals)
         # An executor's calls keep state between them, as those of a process pool do.
@@ -84,39 +84,39 @@ class _Child:
         os.register_at_fork(after_in_child=channel.socket.close)
 
     def run(self, task: Task) -> Pause:
-        table, ids, held = arrays.from_ipc(task.arguments), task.jobs.to_sequence(), self._held
+        table, ids, unsent = arrays.from_ipc(task.arguments), task.jobs.to_sequence(), self._unsent
         self._caller.load(task, table)
         self._bursts.load(task)
-        held.writer.note_keys(task.keys)
+        unsent.writer.note_keys(task.keys)
         alone = sorted(bisect_left(ids, job_id) for job_id in {*task.alone, *task.crashes, *task.forced_failures})
         position, failed, pause = 0, 0, Pause.READY
         held_since = time.perf_counter()
         singly = len(ids) if self._prompt and len(ids) <= MOST_SINGLY else task.singly
         while position < len(ids) and pause is Pause.READY and not self._shared.slots[HALT]:
             is_alone = bool(alone) and alone[0] == position
-            if is_alone or task.announce or held.is_full or time.perf_counter() - held_since >= _HAND_OVER_SECONDS:
+            if is_alone or task.announce or unsent.is_full or time.perf_counter() - held_since >= _HAND_OVER_SECONDS:
                 self._hand_over()
                 held_since = time.perf_counter()
-            elif len(held.values) >= _ENCODE_AT:
-                held.encode()
+            elif len(unsent.values) >= _ENCODE_AT:
+                unsent.encode()
             room = (alone[0] if alone else len(ids)) - position
             size = self._bursts.begin(position, 1 if is_alone or position < singly else room)
             if not size:
                 break
-            before, failed_before = held.count, len(held.failed)
+            before, failed_before = unsent.count, len(unsent.failed)
             if is_alone and ids[position] in task.forced_failures:
                 self._bursts.fail_without_calling(ids[position])
             elif task.announce and not self._may_call(ids[position] if size == 1 else None):
                 break
             else:
                 pause = self._bursts.run(position, size)
-            position += held.count - before
-            if is_alone and held.count > before:
+            position += unsent.count - before
+            if is_alone and unsent.count > before:
                 del alone[0]
                 held_since = -math.inf
-            failed += len(held.failed) - failed_before
+            failed += len(unsent.failed) - failed_before
             if self._prompt:
-                self._prompt.take(held)
+                self._prompt.take(unsent)
             if failed >= task.failures_left:
                 break
         self._hand_over(is_task_over=True)
@@ -129,6 +129,6 @@ class _Child:
     def _hand_over(self, *, is_task_over: bool = False) -> None:
         if self._prompt:
             self._prompt.send()
-        elif self._changes and self._held.count:
+        elif self._changes and self._unsent.count:
             self._changes.look_if_due(is_task_over=is_task_over)
-            self._channel.send(self._held.drain(self._changes.names))
+            self._channel.send(self._unsent.drain(self._changes.names))

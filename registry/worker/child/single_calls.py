@@ -17,7 +17,7 @@ from registry.values.decode import decode
 from registry.values.names import ARGUMENT, by_name
 from registry.worker.child import seeding
 from registry.worker.child.call_loop import CallLoops
-from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, Caller, Ended, Function, Surroundings
+from registry.worker.child.caller import BAD_ARGUMENTS, BAD_RESULT, CallMaker, Ended, Function, Surroundings
 from registry.worker.messages import Task
 from registry.worker.shared_memory import BURST
 
@@ -27,7 +27,7 @@ _CHECKED_EACH = 5e-6  # after a call that takes this long, a look for leftovers 
 _POSITIONS = list(range(BURST))
 
 
-class SingleCalls(Caller):
+class SingleCalls(CallMaker):
     def __init__(self, function: Function, surroundings: Surroundings) -> None:
         super().__init__(function, surroundings)
         self._arguments = _Arguments(self._files, function.version)
@@ -56,7 +56,7 @@ class SingleCalls(Caller):
             self._size = max(1, min(BURST, 4 * jobs, int(_BURST_SECONDS / self._pace)))
 
     def call(self, start: int, size: int) -> Ended:
-        held, leftovers = self._held, self._leftovers
+        unsent, leftovers = self._unsent, self._leftovers
         try:
             columns = self._arguments.slice(start, size)
         except DamageError:
@@ -67,15 +67,15 @@ class SingleCalls(Caller):
         if self._seeds is not None:
             positions = self._streams.seed_each(self._seeds[start : start + size])
         leftovers.is_checked_each = size > 1 and (self._pace > _CHECKED_EACH or leftovers.are_likely)
-        width = len(held.form.keys) if held.form else 0
+        width = len(unsent.form.keys) if unsent.form else 0
         loop = self._loops.get(is_checked=leftovers.is_checked_each, width=width)
-        capture = held.writer.capture
-        mixed, raised = loop(positions, *columns, held, capture, leftovers.check)
+        capture = unsent.writer.capture
+        mixed, raised = loop(positions, *columns, unsent, capture, leftovers.check)
         if mixed:
-            held.adapt()
+            unsent.adapt()
         if raised is None:
             return Ended()
-        held.trim_fields()  # a signal's handler may have raised while the loop took a dict apart
+        unsent.trim_fields()  # a signal's handler may have raised while the loop took a dict apart
         stack = raised.__traceback__ and raised.__traceback__.tb_next
         if stack and stack.tb_frame.f_code is capture.__code__:
             return Ended(BaseException.with_traceback(raised, None), BAD_RESULT)

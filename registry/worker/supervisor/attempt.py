@@ -133,9 +133,14 @@ class Attempt:
         result_file = self._write()
         assert result_file
         step = self.step
-        hold = replace(step.current_hold, buffer=step.number + 1)
+        long_attempt = replace(step.current_attempt, buffer=step.number + 1)
         self._take(
-            replace(step, jobs=step.jobs - result_file.jobs, result_files=(*step.result_files, result_file), hold=hold)
+            replace(
+                step,
+                jobs=step.jobs - result_file.jobs,
+                result_files=(*step.result_files, result_file),
+                long_attempt=long_attempt,
+            )
         )
         self._buffer, self._schema = self._steps.buffer(self.step), record_schema([])
         self._forget_held()
@@ -184,10 +189,11 @@ class Attempt:
             return None
 
         def tables() -> Iterator[pa.Table]:
-            for frame in counted_frames(self._files, flushed) if flushed else ():
-                self._between()
-                if frame.result_file:
-                    yield arrays.from_ipc(frame.records)
+            if flushed:
+                for frame in counted_frames(self._files, flushed):
+                    self._between()
+                    if frame.result_file:
+                        yield arrays.from_ipc(frame.records)
             yield from self._held
 
         path = layout.new_sealed_file(self._submission.id, self.step.planned_chunk)

@@ -21,7 +21,7 @@ class Death(NamedTuple):
     was_ready: bool
 
 
-class Evidence(NamedTuple):
+class DeathEvidence(NamedTuple):
     """What the supervisor knew when its child died."""
 
     jobs: Sequence[int]  # of the child's task, in order; none if it had no task yet
@@ -64,7 +64,7 @@ class CodeWontLoad:
 Verdict = Nobody | Unexplained | Guilty | NeedsMemory | CodeWontLoad
 
 
-def blame(death: Death, evidence: Evidence) -> Verdict:
+def blame(death: Death, evidence: DeathEvidence) -> Verdict:
     cause, position, taken = death.ending.cause, death.position, evidence.taken
     if death.setup.options.run_once and evidence.announced is not None:
         return _guilty(evidence.announced, death, evidence)  # wherever it died, that call has begun
@@ -85,7 +85,7 @@ def blame(death: Death, evidence: Evidence) -> Verdict:
     return CodeWontLoad(f"The process died while loading the code: {how}.\n{death.stack}")
 
 
-def _guilty(job_id: int, death: Death, evidence: Evidence) -> Guilty:
+def _guilty(job_id: int, death: Death, evidence: DeathEvidence) -> Guilty:
     ending, options = death.ending, death.setup.options
     has_tries = evidence.crashes.get(job_id, 0) + 1 < evidence.crash_limit
     if has_tries and not options.run_once and ending.cause is not EndCause.TIMEOUT:

@@ -302,7 +302,7 @@ class ChunkRun:
         announced = attempt.calling if attempt.calling is not None and attempt.calling in attempt.left else None
         if not attempt.left:
             return
-        evidence = blame.Evidence(
+        evidence = blame.DeathEvidence(
             window.in_order,
             window.taken,
             attempt.left.start,
@@ -365,7 +365,7 @@ class ChunkRun:
         folder = job_folder(store.files, store.id, working_folder, job_id, self._heartbeat.state.epoch(job_id))
         with suppress(OSError):
             paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-            return any(os.stat(path).st_mtime >= self._attempt.step.current_hold.began for path in paths)
+            return any(os.stat(path).st_mtime >= self._attempt.step.current_attempt.began for path in paths)
         return False
 
 

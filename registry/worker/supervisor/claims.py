@@ -10,7 +10,7 @@ from enum import Enum, auto
 from registry.base import process
 from registry.store.causes import Cause
 from registry.store.files import side_by_side
-from registry.store.steps import HELD, OPEN, Step, Steps
+from registry.store.steps import CLAIMED, OPEN, Step, Steps
 from registry.worker.supervisor.sharing import Notice, Sharing
 
 _MOST_LOST = 8  # claims lost in a row, after which the others can be trusted to finish
@@ -46,7 +46,7 @@ class Claims:
         self.are_chunks_short = False
 
     def next(self) -> Step | None:
-        """A chunk that is now held by this worker. If there is none, it asks the others for part of theirs."""
+        """A chunk that is now claimed by this worker. If there is none, it asks the others for part of theirs."""
         step = next(self._found, None)
         if not step and self._watched and self._steps.exists(self._watched[0], self._watched[1] + 1):
             step = self.search()
@@ -100,7 +100,7 @@ class Claims:
 
     def _left_by_twin(self, latest: dict[int, int]) -> Iterator[Step]:
         for step in side_by_side(lambda chunk: self._steps.read(chunk, latest[chunk]), latest):
-            if step.state == HELD and step.worker == self._claimant.worker:
+            if step.state == CLAIMED and step.worker == self._claimant.worker:
                 fenced = self._steps.fenced(step, is_dead=process.is_gone(step.process), cause=Cause.RESTARTED)
                 if isinstance(claimed := self._take(fenced), Step):
                     yield claimed
@@ -108,8 +108,8 @@ class Claims:
     def _free_chunks(self) -> Iterator[Step]:
         lost, has_tried = 0, True
         while has_tried and lost < _MOST_LOST:
-            latest, free, held = self._steps.listing()
-            self._watched = (chunk := random.choice(held), latest[chunk]) if held else None
+            latest, free, claimed_by_others = self._steps.listing()
+            self._watched = (chunk := random.choice(claimed_by_others), latest[chunk]) if claimed_by_others else None
             # Roughly in order, since the dearest chunks come first, yet not where the others are looking.
             free.sort(key=lambda chunk: chunk + random.random() * 4 * self._claimant.count)
             has_tried = False
@@ -172,5 +172,5 @@ class Claims:
         return step.state == OPEN and all(ours.get(key, 0) >= level for key, level in step.resource_levels.items())
 
     def _take(self, step: Step) -> Step | _Miss:
-        held = replace(step, state=HELD, worker=self._claimant.worker, process=self._process)
-        return self._steps.take(held) or _Miss.LOST
+        claim = replace(step, state=CLAIMED, worker=self._claimant.worker, process=self._process)
+        return self._steps.take(claim) or _Miss.LOST
