@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from registry.api.registry import Registry
     from registry.base.backend import Backend, WorkerState
     from registry.base.errors import ChangedError, IncompleteError, RegistryError
-    from registry.dispatch.status import Status
+    from registry.display.status import Status
     from registry.inputs.specs import grid, groups, rows
     from registry.inputs.stage_query import Query
     from registry.values.table import Table
@@ -53,7 +53,7 @@ _HOMES = {
     "Query": "inputs.stage_query",
     "Registry": "api.registry",
     "RegistryError": "base.errors",
-    "Status": "dispatch.status",
+    "Status": "display.status",
     "Table": "values.table",
     "WorkerState": "base.backend",
     "command": "adapters.command",

@@ -7,7 +7,7 @@
 - The module of `grid`, `rows` and `groups` enters fingerprints, so `inputs.specs` gives them their first path.
 - The labels of digests, such as "helper x", are compared with stored ones.
 - Submissions name the classes of backends.
-- JSON keys: see `store.documents`.
+- JSON keys: see `store.format.documents`.
 """
 
 import sys

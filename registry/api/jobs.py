@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from registry.api.scope import Scope
 from registry.api.selection import Selection
 from registry.base.units import show_count
-from registry.store.commits import RemoveCommit, ResetCommit
-from registry.store.ids import IdSet
+from registry.store.format.commits import RemoveCommit, ResetCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.state import State
 from registry.store.stage_states import stage_states
-from registry.store.state import State
 
 
 class Jobs(Selection):
@@ -23,7 +22,7 @@ class Jobs(Selection):
 
     def __init__(
         self,
-        parent: Scope,
+        parent: Selection,
         ids: IdSet,
         map_names: tuple[str, ...] | None,
         order: Any = None,
@@ -38,7 +37,7 @@ class Jobs(Selection):
     def _ordered_ids(self) -> Any:
         if self._is_whole or not self._followed:
             return self._ordered
-        from registry.store.parquet import read_parquet
+        from registry.store.storage.parquet import read_parquet
 
         stage = self._store.log.read().stages.get(next(iter(self._followed)))
         order = stage and stage.taken and stage.taken.rows.order

@@ -12,8 +12,8 @@ from registry.base.config import load_config
 from registry.base.errors import DamageError, warn
 from registry.base.units import Duration, show_count, to_count, to_seconds
 from registry.display.progress import byte_progress
-from registry.store.ids import IdSet
-from registry.store.maps import Version
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Version
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 from registry.supervise.driver import Driver
@@ -97,7 +97,7 @@ class Registry(Selection):
         _named[self._key] = _named.get(self._key, IdSet()) | named.jobs
         if named.order is None:
             return Jobs(self, named.jobs, (call.name,))
-        from registry.store.parquet import read_parquet
+        from registry.store.storage.parquet import read_parquet
 
         return Jobs(self, named.jobs, (call.name,), read_parquet(self._store.files, named.order).select(["job_id"]))
 
@@ -151,14 +151,14 @@ class Registry(Selection):
 
     def executor(self, workers: int | None = None, **submit_options: Any) -> "Executor":
         """A `concurrent.futures.Executor` on warm workers. A second run makes only the missing and failed calls."""
-        from registry.adapters.executor import RegistryExecutor
+        from registry.executor.executor import RegistryExecutor
 
         return RegistryExecutor(self._driver, workers, submit_options)
 
     def parallel(self, workers: int | None = None, **submit_options: Any) -> AbstractContextManager[None]:
         """Inside the `with`, `joblib.Parallel`, and so scikit-learn, uses such an executor."""
-        from registry.adapters.executor import RegistryExecutor
-        from registry.adapters.joblib_backend import parallel
+        from registry.executor.executor import RegistryExecutor
+        from registry.executor.parallel import parallel
 
         return parallel(RegistryExecutor(self._driver, workers, submit_options))
 
@@ -169,7 +169,7 @@ class Registry(Selection):
 
     def log(self, job_id: int) -> str:
         """What one call wrote to stdout and stderr."""
-        from registry.query.logs import job_log
+        from registry.reading.logs import job_log
 
         return job_log(self._store.files, self._store.snapshot(), to_count(job_id, "job_id", minimum=0))
 
@@ -202,7 +202,7 @@ class Registry(Selection):
     ) -> "Summary":
         """Make or update a consistent copy. It refuses if the copy has work of its own."""
         from registry.maintain.copy import copy_to
-        from registry.store.locations import open_files
+        from registry.store.storage.locations import open_files
 
         files = dest._store.files if isinstance(dest, Registry) else open_files(dest, storage_options)
         return copy_to(self._store, files, byte_progress)

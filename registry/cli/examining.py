@@ -16,12 +16,13 @@ from registry.base.config import Config, load_config
 from registry.base.errors import RegistryError
 from registry.base.units import show_count, show_seconds
 from registry.define.mapping import MapCall
-from registry.dispatch import stopping, submitting
-from registry.dispatch.request import Request, make_request
-from registry.query.failures import causes
-from registry.query.stream import stream_results
-from registry.store.files import Files, random_name
-from registry.store.locations import open_files
+from registry.dispatch import stopping
+from registry.dispatch.submit import submitting
+from registry.dispatch.submit.request import Request, make_request
+from registry.reading.failures import causes
+from registry.reading.results import stream_results
+from registry.store.storage.files import Files, random_name
+from registry.store.storage.locations import open_files
 from registry.store.store import Store
 from registry.supervise.driver import Driver
 

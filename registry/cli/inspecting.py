@@ -37,7 +37,7 @@ def errors(jobs: "Selection", as_json: bool) -> None:
     Example:
       batchreg errors runs/a --map fit
     """
-    from registry.query.failures import causes
+    from registry.reading.failures import causes
 
     if as_json:
         table = jobs.errors().to_arrow()
@@ -112,7 +112,7 @@ def log(
 
 
 def _only(jobs: "Selection", job_id: int) -> "Selection":
-    from registry.store.ids import IdSet
+    from registry.store.format.ids import IdSet
 
     snapshot = jobs._store.snapshot()
     snapshot.state.map_of(job_id)
@@ -120,7 +120,7 @@ def _only(jobs: "Selection", job_id: int) -> "Selection":
 
 
 def _job_logs(jobs: "Selection") -> Iterator[CallLog]:
-    from registry.query.logs import job_logs
+    from registry.reading.logs import job_logs
 
     snapshot = jobs._store.snapshot()
     return (
@@ -129,7 +129,7 @@ def _job_logs(jobs: "Selection") -> Iterator[CallLog]:
 
 
 def _followed_logs(jobs: "Selection", *, whole_lines: bool) -> Iterator[CallLog]:
-    from registry.query.logs import followed_logs
+    from registry.reading.logs import followed_logs
 
     looks = ((look.observation.snapshot, look.overview.jobs) for look in looks_at(jobs))
     for job_id, content in followed_logs(looks, jobs._store.files, whole_lines=whole_lines):

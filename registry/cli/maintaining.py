@@ -96,7 +96,7 @@ def copy(source: str, dest: str, dry_run: bool, as_json: bool) -> None:
     """
     from registry.display.progress import byte_progress
     from registry.maintain.copy import copy_to
-    from registry.store.locations import open_files
+    from registry.store.storage.locations import open_files
 
     _finish(copy_to(existing(source)._store, open_files(dest), byte_progress, dry_run=dry_run), as_json)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from registry.base.terminal import harmless, table_lines
 
 if TYPE_CHECKING:
-    from registry.dispatch.status import Status
+    from registry.display.status import Status
 
 
 def say(message: str) -> None:
@@ -48,7 +48,7 @@ def show_table(schema: Any, batches: Iterable[Any], as_json: bool) -> None:
     """Every row, as the batches come."""
     from registry.query.as_text import cell_values, joined, json_rows, to_text
     from registry.values.duck_types import is_number
-    from registry.values.readable import has_objects, readable
+    from registry.values.labels import has_objects, readable
     from registry.values.table import distinct_names
 
     names = distinct_names(schema.names)

@@ -54,8 +54,8 @@ def run(
     from registry.api.registry import Registry
     from registry.base.config import load_config
     from registry.define.mapping import MapCall
-    from registry.dispatch import submitting
-    from registry.dispatch.request import make_request
+    from registry.dispatch.submit import submitting
+    from registry.dispatch.submit.request import make_request
 
     name, seed, track, on_change = (options.pop(key) for key in _FROM_MAP)
     function, config = command(template, shell=shell, parse=parse), load_config()

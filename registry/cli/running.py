@@ -9,7 +9,7 @@ from registry.base.errors import RegistryError
 from registry.base.units import show_count, to_seconds
 from registry.cli.options import Handler, backend_option, existing, json_flag, resource_options, selection
 from registry.cli.output import say, show, show_json, show_outcome, show_status
-from registry.dispatch.options import OPTIONS
+from registry.dispatch.submit.options import OPTIONS
 
 if TYPE_CHECKING:
     from registry.api.selection import Selection
@@ -59,8 +59,8 @@ def submit(jobs: "Selection", dry_run: bool, as_json: bool, **options: Any) -> N
             " ".join(said) or nothing, {"submitted": count} | ({"added_workers": added} if added else {}), as_json
         )
     from registry.base.config import load_config
-    from registry.dispatch import submitting
-    from registry.dispatch.request import make_request
+    from registry.dispatch.submit import submitting
+    from registry.dispatch.submit.request import make_request
 
     config = load_config()
     arguments = (jobs._store, jobs._driver.watch, config, jobs._ids, make_request(config, options))

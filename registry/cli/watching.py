@@ -16,8 +16,8 @@ from registry.cli.output import show, show_json, show_status
 
 if TYPE_CHECKING:
     from registry.api.selection import Selection
-    from registry.dispatch.status import Overview
     from registry.display.live import Look
+    from registry.display.status import Overview
 
 
 @click.command()
@@ -70,7 +70,7 @@ def _redraw(jobs: "Selection") -> None:
 
 
 def _print_changes(overviews: Iterable["Overview"]) -> None:
-    from registry.dispatch.status import Status
+    from registry.display.status import Status
 
     last: dict[str, str] = {}
     told: set[str] = set()

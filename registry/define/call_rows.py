@@ -13,16 +13,16 @@ from registry.base.config import Config
 from registry.base.errors import StorageError
 from registry.base.units import show_count
 from registry.inputs.arguments import ArgumentSource, keys_source
-from registry.store import layout
-from registry.store.files import Files
-from registry.store.ids import MAX_JOBS, IdSet
-from registry.store.locations import open_files
-from registry.store.maps import Axis, Map
+from registry.store.format import layout
+from registry.store.format.ids import MAX_JOBS, IdSet
+from registry.store.format.maps import Axis, Map
+from registry.store.storage.files import Files
+from registry.store.storage.locations import open_files
 from registry.store.store import Store
 from registry.values.names import ARGUMENT, column_name
 
 if TYPE_CHECKING:
-    from registry.define.job_rows import JobRows
+    from registry.define.stored_rows import JobRows
     from registry.inputs.groups.grouping import Split
 
 
@@ -69,7 +69,7 @@ class CallRows:
             axis = Axis(len(numbers), (column_name(ARGUMENT, source.names[0], "int"),), numbers.start, numbers.step)
             digest = repr((source.names, len(numbers), numbers.start, numbers.step)).encode()
         else:
-            from registry.define.staging import spool
+            from registry.define.stored_rows import spool
 
             axis, digest = spool(source, self.files, self.store.objects.put, repeats)
             self._has_repeats = repeats is not None
@@ -102,8 +102,8 @@ class CallRows:
 
     def refuse_secrets(self, axes: Sequence[Axis], new: IdSet | None = None) -> None:
         """Of all rows, or of the `new` ones: an earlier release may have stored the others."""
-        from registry.define.staging import refuse_secrets
-        from registry.store.parquet import ParquetReader
+        from registry.define.stored_rows import refuse_secrets
+        from registry.store.storage.parquet import ParquetReader
 
         readers = (ParquetReader(self.files, ref) for axis in axes for ref in axis.files)
         try:
@@ -119,8 +119,8 @@ class CallRows:
 
     @cached_property
     def numbered(self) -> "JobRows":
-        from registry.define.job_rows import JobRows
         from registry.define.matching import with_repeats
+        from registry.define.stored_rows import JobRows
 
         rows = JobRows.of(self.files, self.axes, self.count)
         return rows if self._has_repeats else with_repeats(rows, self.files, self.config)

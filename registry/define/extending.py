@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from registry.define.call_rows import CallRows, check_size
-from registry.store.commits import MapCommit
-from registry.store.files import Files
-from registry.store.ids import IdSet
-from registry.store.maps import Input, Map, Part
-from registry.store.needed import paths_of
+from registry.store.format.commits import MapCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Input, Map, Part
+from registry.store.format.needed import paths_of
 from registry.store.snapshot import Snapshot
+from registry.store.storage.files import Files
 
 if TYPE_CHECKING:
     from registry.define.placing import Placement
@@ -61,7 +61,7 @@ def with_placement(
     check_size(snapshot.state.next_id + len(placement.missing))
     is_current = True
     if split:
-        from registry.define.groups_index import index_groups
+        from registry.define.placing import index_groups
 
         groups, changed, is_current = index_groups(
             files, snapshot, map_, placement.ids(), split, on_change, commit.reset

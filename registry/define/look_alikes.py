@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from registry.base.errors import warn
-from registry.define.job_rows import JobRows, key_columns
-from registry.store.maps import Map, Part
+from registry.define.stored_rows import JobRows, key_columns
+from registry.store.format.maps import Map, Part
 from registry.store.store import Store
 from registry.values import arrays
 from registry.values.decode import decode

@@ -1,7 +1,7 @@
 """`map`: read the arguments, freeze the code, and commit the jobs that the map lacks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,6 @@ from registry.base.config import Config
 from registry.base.errors import ChangedError, suggest
 from registry.base.units import to_count
 from registry.define.call_rows import CallRows, check_size
-from registry.define.describing import describe_old_arguments
 from registry.define.extending import C, with_rows
 from registry.define.versions import (
     ON_CHANGE,
@@ -22,19 +21,19 @@ from registry.define.versions import (
     version_to_store,
     without_secrets,
 )
+from registry.freezing.describe.generators import watch_arguments
+from registry.freezing.describe.reach import recall_names
 from registry.freezing.freeze import FrozenCode, freeze
-from registry.freezing.generators import watch_arguments
-from registry.freezing.reach import recall_names
 from registry.inputs.arguments import ArgumentSource, read_arguments, values_at_hand
 from registry.inputs.signature import Signature, check_names, function_name
 from registry.inputs.specs import Groups
 from registry.inputs.stage_query import Query
-from registry.store.commits import MapCommit
-from registry.store.ids import IdSet
-from registry.store.maps import Axis, Input, Map, Version
+from registry.store.format.commits import MapCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Axis, Description, Input, Map, Version
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
-from registry.values.names import is_text
+from registry.values.names import is_fields, is_text, lacks_fields, lacks_notes
 
 _A_TABLE = "the table of a Query"  # stands in the frozen const until the rows are known
 
@@ -149,7 +148,7 @@ class MapCall:
         commit, named = with_rows(commit, snapshot, map_, rows, self.on_change)
         commit = replace(commit, description=describe_old_arguments(rows, map_, named.jobs))
         if self.tracked_arguments or self.tracked_const:
-            from registry.define.job_rows import JobRows
+            from registry.define.stored_rows import JobRows
             from registry.define.tracking import TrackedFiles, paths_of_axes, paths_of_const, paths_of_rows
 
             files, names = rows.store.files, self.tracked_arguments
@@ -221,3 +220,19 @@ def _checked_batch(batch: Any, version: Version) -> int:
             "or make each row's random numbers from its own arguments."
         )
     return -1 if batch is True else to_count(batch, "batch")
+
+
+def describe_old_arguments(rows: CallRows, map_: Map, jobs: IdSet) -> Description | None:
+    """`jobs` are those of these rows. Queries find a value's fields by its identity, so the axes serve as they are."""
+    old = IdSet.union(part.jobs for part in map_.parts_around(jobs) if _is_old(part.columns)) & jobs
+    for description in map_.descriptions:
+        if not any(_is_old(axis.columns) for axis in description.axes):
+            old -= description.jobs
+    axes = [axis for axis in rows.axes if any(map(is_fields, axis.columns))]
+    if not old or not axes:
+        return None
+    return Description(old, tuple(rows.published(axis, map_) for axis in axes))
+
+
+def _is_old(columns: Collection[str]) -> bool:
+    return lacks_fields(columns) or lacks_notes(columns)

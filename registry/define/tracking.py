@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 from registry.base.errors import ChangedError
 from registry.base.units import show_count
 from registry.define.extending import C
-from registry.define.job_rows import JobRows
+from registry.define.stored_rows import JobRows
 from registry.define.versions import WAYS_OUT
 from registry.inputs.input_files import FileFacts, Found, find_changes, first_difference
-from registry.store import layout
-from registry.store.files import FileRef, Files
-from registry.store.ids import IdSet
-from registry.store.maps import Axis, Map, Tracked
-from registry.store.parquet import read_parquet, write_parquet
+from registry.store.format import layout
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Axis, Map, Tracked
 from registry.store.snapshot import Snapshot
+from registry.store.storage.files import FileRef, Files
+from registry.store.storage.parquet import read_parquet, write_parquet
 from registry.values import arrays
 from registry.values.names import ARGUMENT, by_name, is_hidden
 

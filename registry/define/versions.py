@@ -10,10 +10,10 @@ from typing import Any
 from registry.base import secrets
 from registry.base.errors import ChangedError, DamageError, suggest
 from registry.base.units import show_count, to_count
+from registry.freezing.describe.reach import ASSUMPTIONS, NAMED_BY_ARGUMENT
 from registry.freezing.freeze import FrozenCode
-from registry.freezing.reach import ASSUMPTIONS, NAMED_BY_ARGUMENT
-from registry.store.ids import IdSet
-from registry.store.maps import Map, Version
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Map, Version
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 

@@ -7,17 +7,15 @@ from dataclasses import replace
 from registry.base import process
 from registry.dispatch import launching
 from registry.dispatch.history import write_history
-from registry.store.beats import read_beat
-from registry.store.causes import Cause
-from registry.store.commits import CloseCommit
-from registry.store.ids import IdSet
-from registry.store.notes import Note, noted
-from registry.store.result_files import jobs_of
+from registry.store.format.commits import CloseCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.notes import Note, noted
+from registry.store.format.result_files import jobs_of
+from registry.store.format.state import State
+from registry.store.format.submissions import Cause, Submission, is_released, read_beat
 from registry.store.snapshot import MAYBE_STARTED, Run, Snapshot
-from registry.store.state import State
 from registry.store.steps import CLAIMED, OPEN, SEALED, Steps
 from registry.store.store import Store
-from registry.store.submissions import Submission, is_released
 
 CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
 

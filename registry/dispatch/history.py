@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from registry.store import layout
-from registry.store.beats import read_beat
-from registry.store.documents import document, read_document
-from registry.store.files import FileRef, Files, read_end, side_by_side
+from registry.store.format import layout
+from registry.store.format.documents import document, read_document
+from registry.store.format.submissions import read_beat
 from registry.store.snapshot import Run
 from registry.store.steps import CLAIMED, Step, Steps
+from registry.store.storage.files import FileRef, Files, read_end, side_by_side
 from registry.store.store import Store
 
 

@@ -18,13 +18,12 @@ from registry.base.environment import STORAGE_OPTIONS
 from registry.base.errors import RegistryError, UncertainStart
 from registry.base.resources import at_levels
 from registry.base.revealing import reveal, revealing_line
-from registry.freezing.origins import PYTHON
-from registry.store import layout
-from registry.store.beats import START_FAILED
-from registry.store.commits import LaunchCommit
-from registry.store.state import State
+from registry.freezing.describe.origins import PYTHON
+from registry.store.format import layout
+from registry.store.format.commits import LaunchCommit
+from registry.store.format.state import State
+from registry.store.format.submissions import START_FAILED, Launch, Submission
 from registry.store.store import Store
-from registry.store.submissions import Launch, Submission
 
 _classes: dict[str, type[Backend]] = {}  # by their names in the log: one of the user's own can't be found otherwise
 _backends: dict[str, Backend] = {}  # by submission: each remembers what its scheduler has said

@@ -6,12 +6,12 @@ from registry.base import process
 from registry.base.errors import warn
 from registry.dispatch import launching
 from registry.dispatch.closing import CANCEL_PATIENCE, close
-from registry.store.beats import read_beat
-from registry.store.commits import CancelCommit, Commit
-from registry.store.ids import IdSet
-from registry.store.notes import noted
+from registry.store.format.commits import CancelCommit, Commit
+from registry.store.format.ids import IdSet
+from registry.store.format.notes import noted
+from registry.store.format.state import State
+from registry.store.format.submissions import read_beat
 from registry.store.snapshot import Snapshot
-from registry.store.state import State
 from registry.store.store import Store
 
 

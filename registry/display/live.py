@@ -10,14 +10,14 @@ from typing import NamedTuple
 from registry.base.errors import RegistryError
 from registry.base.terminal import first_line, printable, table_text
 from registry.base.units import show_count, show_seconds
-from registry.dispatch.health import worker_of
-from registry.dispatch.status import MapStatus, Overview
-from registry.dispatch.watch import Observation
-from registry.query.failures import FailureCause, causes, show_arguments
-from registry.query.running_calls import running_calls
-from registry.query.warning_counts import WarningCounter
-from registry.store.files import Files
-from registry.store.ids import IdSet
+from registry.dispatch.watch.health import worker_of
+from registry.dispatch.watch.watching import Observation
+from registry.display.status import MapStatus, Overview
+from registry.reading.failures import FailureCause, causes, show_arguments
+from registry.reading.logs import running_calls
+from registry.reading.warnings import WarningCounter
+from registry.store.format.ids import IdSet
+from registry.store.storage.files import Files
 from registry.supervise.pacing import Pacer
 
 _GRACE = 8  # seconds in which a process that waits may yet replace lost workers

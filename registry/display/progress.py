@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from registry.base.units import show_count
-from registry.dispatch.status import unknown_stages
-from registry.dispatch.watch import Observation
-from registry.display.changed_consts import warn_of_changed_consts
-from registry.query.failures import causes
-from registry.store.files import Files
-from registry.store.ids import IdSet
+from registry.dispatch.watch.watching import Observation
+from registry.display.status import unknown_stages
+from registry.reading.failures import causes
+from registry.reading.warnings import warn_of_changed_consts
+from registry.store.format.ids import IdSet
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import StageState, jobs_read, stale_jobs, with_above
+from registry.store.storage.files import Files
 
 _REMARK_AFTER = 30  # seconds; a short time in the queue is no news
 _SHAPE = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} jobs [{elapsed}<{remaining}{postfix}]"

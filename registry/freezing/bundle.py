@@ -13,8 +13,8 @@ from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from registry.freezing import byvalue, exceptions, pickled_secrets
-from registry.freezing.fingerprint import SCALARS, Walk
-from registry.freezing.uses import Uses
+from registry.freezing.describe.fingerprint import SCALARS, Walk
+from registry.freezing.describe.uses import Uses
 
 LARGE = 64 << 10  # a value of this many bytes is an object of its own
 MAPPED = 1 << 20  # an array of this many is mapped in the worker

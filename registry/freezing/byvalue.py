@@ -16,11 +16,12 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from registry.freezing import lazy_imports, origins, type_hints
-from registry.freezing.members import field_names, functions_in, is_generated
+from registry.freezing import lazy_imports, type_hints
+from registry.freezing.describe import origins
+from registry.freezing.describe.origins import field_names, functions_in, is_generated
 
 if TYPE_CHECKING:  # a worker that only loads pickles has no use for what reads code, so that is imported late
-    from registry.freezing.uses import Uses
+    from registry.freezing.describe.uses import Uses
 
 CACHED = type(functools.cache(len))
 _MODULE_FACTS = ("__name__", "__package__", "__file__")
@@ -43,7 +44,7 @@ _unfilled: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def class_key(cls: type) -> ClassKey:
-    from registry.freezing.fingerprint import class_fingerprint
+    from registry.freezing.describe.fingerprint import class_fingerprint
 
     if (key := given_keys.get(cls)) is None:
         named = origins.is_named(cls) and not _is_edited(cls)
@@ -53,7 +54,7 @@ def class_key(cls: type) -> ClassKey:
 
 
 def _is_edited(cls: type) -> bool:
-    from registry.freezing.syntax import is_edited
+    from registry.freezing.describe.syntax import is_edited
 
     module = sys.modules[cls.__module__]
     if is_frozen(module):  # what is on disk has no bearing on it
@@ -175,7 +176,7 @@ class ValuePickler(pickle.Pickler):
         return self._home(vars(value)) if origins.is_user_module(value) else value
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:
-        from registry.freezing.uses import Uses, uses_of
+        from registry.freezing.describe.uses import Uses, uses_of
 
         self.functions.append(function)
         uses = uses_of(function)

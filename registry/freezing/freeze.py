@@ -18,17 +18,18 @@ from typing import Any
 
 from registry.base import secrets
 from registry.base.errors import warn
-from registry.freezing import byvalue, origins, pickles, script_settings
+from registry.freezing import byvalue, pickles
 from registry.freezing.bundle import LARGE, Bundle, SeparateValue
-from registry.freezing.fingerprint import SCALARS, UsedGlobal, Walk
-from registry.freezing.generators import warn_of_shared
+from registry.freezing.describe import origins
+from registry.freezing.describe.fingerprint import SCALARS, UsedGlobal, Walk
+from registry.freezing.describe.generators import warn_of_shared
+from registry.freezing.describe.reach import NAMED_BY_ARGUMENT, Reach, label_of
+from registry.freezing.describe.sources import ModuleSource, assignment, definitions
+from registry.freezing.describe.syntax import command_text, is_edited, read_source, source_of, tree_digest
 from registry.freezing.live_code import LiveCode
-from registry.freezing.local_modules import local_modules
-from registry.freezing.module_state import ModuleAssignment, assignments_of, changed_constants
-from registry.freezing.object_store import ObjectStore
-from registry.freezing.reach import NAMED_BY_ARGUMENT, Reach, label_of
-from registry.freezing.sources import ModuleSource, assignment, definitions
-from registry.freezing.syntax import command_text, is_edited, read_source, source_of, tree_digest
+from registry.freezing.modules import ModuleAssignment, assignments_of, changed_constants, local_modules
+from registry.freezing.settings import script_settings
+from registry.freezing.thaw import ObjectStore
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Self
 
-from registry.freezing import byvalue, origins
-from registry.freezing.fingerprint import SCALARS, UsedGlobal, Walk, is_plain
-from registry.freezing.uses import Namespace, closure_of
+from registry.freezing import byvalue
+from registry.freezing.describe import origins
+from registry.freezing.describe.fingerprint import SCALARS, UsedGlobal, Walk, is_plain
+from registry.freezing.describe.uses import Namespace, closure_of
 
 # All that these hold is looked at in its own right.
 _CODE = (

@@ -16,9 +16,10 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from registry.base.errors import RegistryError
-from registry.freezing import byvalue, exceptions, origins, pickled_secrets, type_hints
+from registry.freezing import byvalue, exceptions, pickled_secrets, type_hints
 from registry.freezing.byvalue import ClassKey, ValuePickler
-from registry.freezing.members import field_names
+from registry.freezing.describe import origins
+from registry.freezing.describe.origins import field_names
 
 _LARGE_COPY = 1 << 20
 
@@ -138,7 +139,7 @@ class _Copier(ValuePickler):
         return self._slim and id(value) in stored_apart
 
     def named_in_strings(self, function: FunctionType) -> Any:
-        from registry.freezing.strings import given_to, named_in_strings
+        from registry.freezing.describe.strings import given_to, named_in_strings
 
         if origins.is_user_namespace(function.__globals__):
             return byvalue.shippable(named_in_strings(function, given_to(function)))
@@ -177,8 +178,8 @@ def _reduce_function(function: Any) -> Any:
         return _load_copy, (function.__qualname__, origins.PYTHON, _copy(function))
     if not origins.is_user_module(module):
         return byvalue.reduce_named_function(function)
-    from registry.freezing.fingerprint import fingerprint
-    from registry.freezing.generators import unwatched
+    from registry.freezing.describe.fingerprint import fingerprint
+    from registry.freezing.describe.generators import unwatched
 
     place = function.__module__, function.__qualname__, byvalue.is_importable(module)
     with unwatched():
@@ -207,7 +208,7 @@ def _load_function(module: str, name: str, importable: bool, digest: bytes, pyth
 
 @functools.lru_cache(maxsize=1024)
 def _is_same(function: Any, digest: bytes) -> bool:
-    from registry.freezing.fingerprint import fingerprint
+    from registry.freezing.describe.fingerprint import fingerprint
 
     try:
         return fingerprint(function) == digest

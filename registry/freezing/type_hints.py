@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from registry.freezing import origins
+from registry.freezing.describe import origins
 
 ALIAS = getattr(typing, "TypeAliasType", None)
 SENTINEL = getattr(builtins, "sentinel", None)

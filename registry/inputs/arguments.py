@@ -10,7 +10,7 @@ from typing import Any
 from registry.inputs.signature import Signature, defaults_of
 from registry.inputs.specs import Grid, Groups, Rows
 from registry.inputs.stage_query import Query
-from registry.store.ids import MAX_JOBS
+from registry.store.format.ids import MAX_JOBS
 from registry.values.frames import frame_kind
 
 Columns = dict[str, Any]  # by name: a list, or a column of NumPy, pandas, Polars or Arrow

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
-from registry.store.files import side_by_side
+from registry.store.storage.files import side_by_side
 
 _AT_ONCE = 16  # paths for each turn of a thread
 

@@ -1,6 +1,6 @@
 """A query for later, which stands for a table wherever `map` takes one."""
 
-from registry.store.stages import StoredQuery
+from registry.store.format.stages import StoredQuery
 
 
 class Query:

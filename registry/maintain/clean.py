@@ -9,12 +9,12 @@ from contextlib import suppress
 from registry.base.errors import DamageError
 from registry.base.units import show_bytes, show_count
 from registry.maintain.summary import Progress, Summary
-from registry.store import layout
-from registry.store.checkpoints import list_log, parse_log
-from registry.store.commits import CleanCommit, SubmitCommit
-from registry.store.files import Entry, Files, side_by_side
-from registry.store.needed import paths_of
+from registry.store.format import layout
+from registry.store.format.commits import CleanCommit, SubmitCommit
+from registry.store.format.needed import paths_of
+from registry.store.log import list_log, parse_log
 from registry.store.snapshot import Snapshot
+from registry.store.storage.files import Entry, Files, side_by_side
 from registry.store.store import Store
 
 _SUBMIT_SECONDS = 3600  # a run's folder is made a little before its submission is committed

@@ -9,15 +9,14 @@ from registry.base.errors import RegistryError
 from registry.base.units import show_bytes, show_count
 from registry.maintain.inventory import inventory
 from registry.maintain.summary import Progress, Summary
-from registry.store import layout
-from registry.store.checkpoints import list_log, write_checkpoint
-from registry.store.commits import CleanCommit, CloseCommit, RepairCommit, SyncCommit, UpgradeCommit
-from registry.store.documents import document, read_document
-from registry.store.files import Entry, Files, side_by_side
-from registry.store.log import Log
-from registry.store.marker import FORMAT, Marker, read_marker
+from registry.store.format import layout
+from registry.store.format.commits import CleanCommit, CloseCommit, RepairCommit, SyncCommit, UpgradeCommit
+from registry.store.format.documents import document, read_document
+from registry.store.format.layout import FORMAT, Marker, read_marker
+from registry.store.format.state import State
+from registry.store.log import Log, list_log, write_checkpoint
 from registry.store.snapshot import Snapshot
-from registry.store.state import State
+from registry.store.storage.files import Entry, Files, side_by_side
 from registry.store.store import Store, foreign_names
 
 

@@ -7,13 +7,13 @@ from enum import StrEnum
 
 from registry.base.errors import damaged
 from registry.store.buffer import counted_frames
-from registry.store.files import FileRef, Files
-from registry.store.ids import NO_IDS, IdSet
-from registry.store.maps import Map
-from registry.store.needed import files_of
-from registry.store.objects import object_path
-from registry.store.result_files import ResultFile
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.maps import Map
+from registry.store.format.needed import files_of
+from registry.store.format.result_files import ResultFile
 from registry.store.snapshot import Snapshot
+from registry.store.storage.files import FileRef, Files
+from registry.store.storage.objects import object_path
 
 
 class Holds(StrEnum):

@@ -1,36 +1,148 @@
 """`merge`: another registry's jobs and results, matched by identity."""
 
+import os
 import tempfile
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from registry.base.config import Config
-from registry.base.errors import ChangedError
+from registry.base.errors import ChangedError, RegistryError
 from registry.base.units import show_count
 from registry.define.extending import with_placement
-from registry.define.job_rows import JobRows
 from registry.define.placing import Placement, materialise
-from registry.define.tracking import write_index
+from registry.define.stored_rows import JobRows
+from registry.define.tracking import read_index, write_index
+from registry.define.versions import differences, is_same_code
 from registry.dispatch.stopping import stop_workers
 from registry.inputs.groups.grouping import Split
+from registry.inputs.input_files import Found, first_difference
 from registry.maintain.inventory import Holds, Item
-from registry.maintain.merge_checks import check_mergeable, joined_files, own_map, own_version
-from registry.maintain.renumbering import Renumbering
-from registry.maintain.rewrite import by_target, rewrite
 from registry.maintain.summary import Progress, Summary
-from registry.store import layout
+from registry.maintain.sync import by_target, rewrite
 from registry.store.arguments import GROUP, GROUP_DIGEST, ArgumentReader
-from registry.store.commits import Commit, MapCommit, MergeCommit
-from registry.store.files import random_name
-from registry.store.ids import IdSet
-from registry.store.locations import open_files
-from registry.store.maps import Axis, Description, Map, Part, Tracked
-from registry.store.needed import paths_of
-from registry.store.result_files import jobs_of, result_files_within
+from registry.store.format import layout
+from registry.store.format.commits import Commit, MapCommit, MergeCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Axis, Description, Map, Part, Tracked, Version
+from registry.store.format.needed import paths_of
+from registry.store.format.result_files import jobs_of, result_files_within
+from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
+from registry.store.storage.files import Files, random_name
+from registry.store.storage.locations import open_files
 from registry.store.store import Store
+from registry.values import arrays
+
+
+def check_mergeable(files: Files, state: State, their_files: Files, theirs: Snapshot) -> None:
+    """Of all maps, so that a refusal comes before anything is added."""
+    for map_ in theirs.state.maps.values():
+        if map_.name in theirs.state.stages:
+            raise _stage_error(map_.name, f"in {their_files.url}")
+        ours = own_map(state, map_)
+        if ours.jobs:
+            for key in theirs.by_version(map_.number):
+                if own_version(ours, map_.versions[key]) is None:
+                    raise ChangedError(
+                        f"In {their_files.url}, map {map_.name!r} has kept jobs of code that this registry never ran. "
+                        f"What differs: {differences(ours.versions[ours.version], map_.versions[key])}. "
+                        'Map it there with on_change="rerun" first.'
+                    )
+        joined_files(files, ours, their_files, map_)
+
+
+def own_map(state: State, theirs: Map) -> Map:
+    """Ours of that name, or a new one."""
+    if theirs.name in state.stages:
+        raise _stage_error(theirs.name, "here")
+    ours = state.find_map(theirs.name)
+    if ours is None or not ours.jobs:
+        return ours or Map(max(state.maps, default=-1) + 1, theirs.name, theirs.arguments)
+    if set(ours.arguments) != set(theirs.arguments):
+        raise _differs(ours, f"the arguments, {list(ours.arguments)} here and {list(theirs.arguments)} there")
+    if own_version(ours, theirs.versions[theirs.version]) != ours.version:
+        raise _differs(ours, differences(ours.versions[ours.version], theirs.versions[theirs.version]))
+    return ours
+
+
+def own_version(ours: Map, version: Version) -> str | None:
+    """The id here of that code. A version keeps its id as it comes to track more, so the ids alone don't tell."""
+    for stored in sorted(
+        ours.versions.values(), key=lambda stored: (stored.id != ours.version, stored.id != version.id)
+    ):
+        in_both = stored.dependencies.keys() & version.dependencies.keys()
+        agrees = all(stored.dependencies[label] == version.dependencies[label] for label in in_both)
+        if is_same_code(stored, version) or (stored.id == version.id and agrees):
+            return stored.id
+    return None
+
+
+def joined_files(files: Files, ours: Map, their_files: Files, theirs: Map) -> dict[bytes, Found] | None:
+    """What the tracked files of both maps held. None if ours knows all of that."""
+    if not theirs.tracked:
+        return None
+    own = read_index(files, ours.tracked.index) if ours.tracked else {}
+    other = read_index(their_files, theirs.tracked.index)
+    for path in sorted(own.keys() & other.keys()):
+        if file := first_difference(path, own[path], other[path]):
+            raise _differs(ours, f"the content of the tracked file {os.fsdecode(file)!r}")
+    is_known = ours.tracked and other.keys() <= own.keys() and {*theirs.tracked.arguments} <= {*ours.tracked.arguments}
+    return None if is_known else other | own
+
+
+def _differs(map_: Map, what: str) -> ChangedError:
+    return ChangedError(
+        f"Map {map_.name!r} is not the same in the two registries, so their results can't be mixed. "
+        f"What differs: {what}. Remove the map from one of them, or run it again there with the same code and input."
+    )
+
+
+def _stage_error(name: str, where: str) -> RegistryError:
+    return RegistryError(
+        f"Map {name!r} is a stage {where}, and stages can't be merged: their rows follow from one registry's results. "
+        f"Merge a copy from which that map is removed (reg[{name!r}].remove()), then run the script here."
+    )
+
+
+class Renumbering:
+    """From their ids to ours, for the jobs of one part."""
+
+    def __init__(self, theirs: IdSet, placement: Placement) -> None:
+        self.theirs = theirs
+        is_shift = placement.order is None and theirs.is_span() and placement.jobs.is_span()
+        self._shift = placement.jobs.start - theirs.start if is_shift else None
+        if not is_shift:
+            self._from, self._to = theirs.to_arrow(), placement.ids()
+
+    def of_array(self, ids: pa.Array) -> pa.Array:
+        if self._shift is not None:
+            return pc.add(ids, arrays.number(self._shift))
+        low, high = (bound.as_py() for bound in pc.min_max(ids).values())
+        known = arrays.view(self._from, "q")
+        start, stop = bisect_left(known, low), bisect_right(known, high)
+        return self._to[start:stop].take(pc.index_in(ids, self._from[start:stop]))
+
+    def of_table(self, table: pa.Table) -> pa.Table:
+        return table.set_column(table.column_names.index("job_id"), "job_id", self.of_array(table["job_id"]))
+
+    def of_set(self, jobs: IdSet) -> IdSet:
+        windows = (jobs & self.theirs).windows(1 << 20)
+        return IdSet.union(IdSet.from_arrow(self.of_array(window.to_arrow())) for window in windows)
+
+    def whose_are(self, ours: IdSet, among: IdSet) -> IdSet:
+        """Their ids, out of `among`, that become one of `ours`."""
+        found = []
+        for window in (among & self.theirs).windows(1 << 20):
+            ids = window.to_arrow()
+            pairs = arrays.table_of({"job_id": self.of_array(ids), "theirs": ids})
+            found.append(IdSet.from_arrow(ours.keep_rows(pairs)["theirs"]))
+        return IdSet.union(found)
 
 
 def merge(store: Store, other: Store, config: Config, progress: Progress, *, dry_run: bool = False) -> Summary:

@@ -9,16 +9,16 @@ from registry.base.units import show_bytes, show_count
 from registry.dispatch.stopping import stop_workers
 from registry.maintain.inventory import Holds, Item, inventory
 from registry.maintain.summary import Progress, Summary
-from registry.store import layout
-from registry.store.checkpoints import list_log
-from registry.store.commits import RepairCommit
-from registry.store.documents import read_document
-from registry.store.files import Files, side_by_side
-from registry.store.ids import IdSet
-from registry.store.result_files import jobs_of
+from registry.store.format import layout
+from registry.store.format.commits import RepairCommit
+from registry.store.format.documents import read_document
+from registry.store.format.ids import IdSet
+from registry.store.format.result_files import jobs_of
+from registry.store.format.state import State
+from registry.store.log import list_log
 from registry.store.snapshot import Run, Snapshot
-from registry.store.state import State
 from registry.store.steps import Step, Steps
+from registry.store.storage.files import Files, side_by_side
 from registry.store.store import Store
 
 BrokenSteps = dict[str, tuple[Steps, Step]]  # by path, with what stands in for each

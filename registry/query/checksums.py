@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from registry.base.process import usable_cores
 from registry.base.threads import map_in_threads
-from registry.store.files import FileRef, Files
+from registry.store.storage.files import FileRef, Files
 from registry.values.names import parse_column
 
 _STRETCH_BYTES = 32 << 20  # for one thread

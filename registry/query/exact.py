@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from registry.base.errors import QueryError
-from registry.query.columns import CELL, TOKEN, VALUE
 from registry.query.large_rows import BLOCK_BYTES, sort_if_large
 from registry.query.passed_fields import PassedFields
 from registry.query.reduce import ParsedQuery
 from registry.query.session import Session
-from registry.query.views import Views
-from registry.store.objects import Objects
+from registry.query.tables.columns import CELL, TOKEN, VALUE
+from registry.query.tables.views import Views
+from registry.store.storage.objects import Objects
 from registry.values import arrays
 from registry.values.carrying import as_argument
 from registry.values.decode import GetObject

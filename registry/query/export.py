@@ -62,7 +62,7 @@ class Exporter:
     def _parquet(self, file: IO[bytes], names: list[str], reader: Any) -> int:
         import pyarrow.parquet as pq
 
-        from registry.store.parquet import row_groups
+        from registry.store.storage.parquet import row_groups
 
         kinds = [_plain_type(names[n], kind, n in self._wide) for n, kind in enumerate(reader.schema.types)]
         schema, count = pa.schema(zip(names, kinds, strict=True)), 0

@@ -12,13 +12,12 @@ import duckdb
 import pyarrow as pa
 
 from registry.base.errors import StorageError
-from registry.query.columns import ValueColumn
 from registry.query.quoting import identifier, refuse
 from registry.query.session import Session
-from registry.query.tables import SqlTable
-from registry.query.views import Views
-from registry.store.ids import IdSet
-from registry.store.result_files import result_files_within
+from registry.query.tables.columns import ValueColumn
+from registry.query.tables.views import SqlTable, Views
+from registry.store.format.ids import IdSet
+from registry.store.format.result_files import result_files_within
 from registry.values.names import split_column
 
 BLOCK_BYTES = 16 << 20

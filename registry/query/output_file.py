@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from registry.base.errors import StorageError
-from registry.store.files import random_name
+from registry.store.storage.files import random_name
 
 
 class OutputFile:

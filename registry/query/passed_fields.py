@@ -9,14 +9,14 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from registry.query import sources
-from registry.query.columns import FieldColumn
 from registry.query.session import Session
-from registry.store.objects import Objects
+from registry.query.tables import sources
+from registry.query.tables.columns import FieldColumn
+from registry.store.storage.objects import Objects
 from registry.values import arrays
 from registry.values.cells import Cell, CellWriter
 from registry.values.decode import decode
-from registry.values.field_cells import field_cell
+from registry.values.fields.cells import field_cell
 from registry.values.names import FIELDS, NOTES, word_path
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from registry.base.errors import RegistryError
 from registry.query.quoting import identifier
+from registry.query.rewrite.statement import Statement
+from registry.query.rewrite.syntax import one_statement, split_path
 from registry.query.session import Session
-from registry.query.statement import Statement
-from registry.query.syntax import one_statement, split_path
-from registry.query.views import Views
+from registry.query.tables.views import Views
 from registry.values.table import Table
 
 if TYPE_CHECKING:

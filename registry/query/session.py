@@ -16,8 +16,8 @@ from registry.base.config import Config
 from registry.base.errors import QueryError, RegistryError, damaged, suggest
 from registry.base.process import usable_cores
 from registry.query.quoting import identifier, text
-from registry.store.files import FileRef, Files, random_name, side_by_side
-from registry.store.ids import IdSet
+from registry.store.format.ids import IdSet
+from registry.store.storage.files import FileRef, Files, random_name, side_by_side
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -63,7 +63,7 @@ class Session:
             self._root = os.path.join(self.folder, "registry") + "/"
             os.symlink(files.folder, self._root[:-1])
         else:
-            from registry.store.remote import duckdb_filesystem
+            from registry.store.storage.remote import duckdb_filesystem
 
             self._root = "registry://"
             self.connection.register_filesystem(duckdb_filesystem(files))
@@ -139,7 +139,7 @@ class Session:
     def spool(self, schema: "pa.Schema | None", tables: Iterable["pa.Table"]) -> str:
         import pyarrow as pa
 
-        from registry.store.parquet import parquet_writer, row_groups
+        from registry.store.storage.parquet import parquet_writer, row_groups
 
         path, schema = self.scratch_path(), schema or pa.schema([("job_id", pa.int64())])
         with parquet_writer(path, schema) as writer:

@@ -1,4 +1,4 @@
-"""What whoever watches does for stages: take the rows of those that are ready, and carry out their deferred submits."""
+"""Submitting stages, taking the rows of those that are ready, and carrying out their deferred submits."""
 
 import errno
 import hashlib
@@ -6,22 +6,25 @@ import socket
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from registry.base import secrets
-from registry.base.config import load_config
-from registry.base.errors import RegistryError, StorageError
-from registry.dispatch import submitting
-from registry.dispatch.request import Request
-from registry.dispatch.watch import Watch
-from registry.store.ids import NO_IDS, IdSet
+from registry.base.config import Config, load_config
+from registry.base.errors import RegistryError, StorageError, warn
+from registry.base.resources import at_levels
+from registry.dispatch.submit import submitting
+from registry.dispatch.submit.request import Request
+from registry.dispatch.watch.watching import Watch
+from registry.store.format.commits import DeferCommit
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.stages import DeferredSubmit
+from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
-from registry.store.stage_commits import DeferCommit
 from registry.store.stage_states import Phase, StageState, jobs_read, stage_states, with_above
-from registry.store.stages import DeferredSubmit
-from registry.store.state import State
+from registry.store.storage.files import random_name
 from registry.store.store import Store
 
 _PATIENCE = 30  # seconds for another process of this machine to take the rows
@@ -65,7 +68,7 @@ def _go_on(store: Store, watch: Watch, stage: StageState, deferred: DeferredSubm
     """Returns the jobs that it has submitted, if they want a steward."""
     config, unattended = load_config(), NO_IDS
     if not stage.is_known:
-        from registry.stages.taking import take_rows
+        from registry.stages.rows import take_rows
 
         with _in_turn(store, stage.name):
             snapshot = store.snapshot()
@@ -118,3 +121,70 @@ def _block(store: Store, stage: StageState, deferred: DeferredSubmit, error: Exc
 
 def _is_deferred(state: State, name: str, deferred: DeferredSubmit) -> bool:
     return name in state.stages and state.stages[name].deferred == deferred
+
+
+def submit_above(
+    store: Store, watch: Watch, config: Config, jobs: IdSet | None, request: Request, stages: Sequence[str]
+) -> IdSet:
+    """Submit what is missing above these stages, but for `jobs`, which have been seen to. Returns what it handed over.
+
+    What is above is only completed: its running submissions get no more workers, and its deferred submits stay its own.
+    """
+    if jobs is None:
+        return IdSet()
+    state = store.log.read()
+    names = stages_with_above(state, stages)
+    spoken_for = (state.map_named(name).jobs for name in names if state.stages[name].deferred and name not in stages)
+    above = jobs_above(state, names) - IdSet.union(spoken_for)
+    submission = submitting.hand_over(store, watch, config, above - jobs, request)
+    return submission.owned if submission else IdSet()
+
+
+def defer_request(store: Store, request: Request, stages: Sequence[str], *, is_own: bool) -> None:
+    """Keep the request for each of these stages, and of those above, whose rows are not known.
+
+    `is_own` says that the request is meant for just these stages, so that a wider submit will leave it in place.
+    """
+    deferred = DeferredSubmit(random_name(), store.files.url, request.to_json())
+    for name in stages_with_above(store.log.read(), stages):
+        store.transact(partial(_defer, request, name, replace(deferred, is_own=is_own and name in stages)))
+
+
+def warn_of_blocked(snapshot: Snapshot, stages: Sequence[str]) -> None:
+    names = stages_with_above(snapshot.state, stages)
+    for each in stage_states(snapshot).values():
+        if each.name in names and each.phase is Phase.BLOCKED and each.read:
+            warn(str(each))
+
+
+def stages_with_above(state: State, stages: Sequence[str]) -> list[str]:
+    return [name for name in with_above(state, stages) if name in state.stages]
+
+
+def _defer(
+    request: Request, name: str, deferred: DeferredSubmit, snapshot: Snapshot
+) -> tuple[DeferCommit | None, None]:
+    if name not in snapshot.state.stages or stage_states(snapshot)[name].is_known:
+        return None, None
+    old = snapshot.state.stages[name].deferred
+    if old and old.root == deferred.root:
+        if old.is_own and not deferred.is_own:
+            deferred = replace(old, id=deferred.id, error="", error_read="")
+        if replace(old, id=deferred.id) == deferred:
+            return None, None
+    _check_resources(request)
+    return DeferCommit((name,), deferred), None
+
+
+def _check_resources(request: Request) -> None:
+    """What the backend can tell now should not wait until the rows are known."""
+    with suppress(NotImplementedError):
+        request.backend.script(["true"], 1, name="batchreg", resources=at_levels(request.options.resources, {}))
+
+
+def drop_requests(store: Store, stages: Sequence[str]) -> None:
+    def decide(state: State) -> DeferCommit | None:
+        deferring = tuple(name for name in stages if name in state.stages and state.stages[name].deferred)
+        return DeferCommit(deferring) if deferring else None
+
+    store.log.commit(decide)

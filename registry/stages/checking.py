@@ -8,10 +8,10 @@ from registry.base.errors import QueryError, suggest
 from registry.define.mapping import MapCall
 from registry.inputs.signature import check_names
 from registry.query.reduce import ParsedQuery
+from registry.query.rewrite.syntax import CLOCKS, function_name, walk
 from registry.query.session import Session
-from registry.query.syntax import CLOCKS, function_name, walk
-from registry.stages.answering import parsed
-from registry.store.stages import Recipe
+from registry.stages.rows import parsed
+from registry.store.format.stages import Recipe
 from registry.store.store import Store
 
 _ONLY_MAPS = "A stage's query may read only maps, or nothing could tell when the stage is stale."

@@ -12,13 +12,13 @@ from registry.define.call_rows import CallRows
 from registry.define.extending import with_rows
 from registry.define.mapping import MapCall
 from registry.inputs.stage_query import Query
-from registry.store.documents import build, to_json
-from registry.store.maps import Map
+from registry.store.format.commits import StageCommit
+from registry.store.format.documents import build, to_json
+from registry.store.format.maps import Map
+from registry.store.format.stages import Recipe, StageAxis, StoredQuery
+from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
-from registry.store.stage_commits import StageCommit
 from registry.store.stage_states import stage_states, with_above
-from registry.store.stages import Recipe, StageAxis, StoredQuery
-from registry.store.state import State
 from registry.store.store import Store
 
 
@@ -113,7 +113,7 @@ def _with_tracked(
     """The files of the rows that it has so far. Those of later rows are looked at when they are taken."""
     if not (call.tracked_arguments or call.tracked_const):
         return commit
-    from registry.define.job_rows import JobRows
+    from registry.define.stored_rows import JobRows
     from registry.define.tracking import TrackedFiles, paths_of_const, paths_of_rows
 
     paths = paths_of_rows(JobRows(store.files, map_.parts, map_.jobs), call.tracked_arguments)

@@ -7,10 +7,10 @@ from itertools import accumulate
 import pyarrow as pa
 
 from registry.base.caches import BoundedCache
-from registry.store.files import FileRef, Files
-from registry.store.ids import IdSet
-from registry.store.maps import Axis, Map, Part
-from registry.store.parquet import ParquetReader, write_parquet
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Axis, Map, Part
+from registry.store.storage.files import FileRef, Files
+from registry.store.storage.parquet import ParquetReader, write_parquet
 from registry.values import arrays
 
 ROW = "job_row"  # a row's position in its axis

@@ -13,11 +13,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from registry.base.errors import damaged
-from registry.store.documents import build, to_json
-from registry.store.files import FileRef, Files
-from registry.store.ids import MAX_JOBS, NO_IDS, IdSet
-from registry.store.posix import PosixFiles
-from registry.store.result_files import ResultFile
+from registry.store.format.documents import build, to_json
+from registry.store.format.ids import MAX_JOBS, NO_IDS, IdSet
+from registry.store.format.result_files import ResultFile
+from registry.store.storage.files import FileRef, Files
+from registry.store.storage.posix import PosixFiles
 
 _MAGIC = b"BRF1"
 _HEADER = struct.Struct("<4sIQQ")  # magic, sequence number, lengths of the summary and of the records

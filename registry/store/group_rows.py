@@ -13,10 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 from registry.base.errors import StorageError, damaged
-from registry.store.files import Bytes, FileRef, Files, Writer, random_name
-from registry.store.objects import Objects
-from registry.values.exact_tables import as_table
-from registry.values.secret_cells import find_secret, refusal
+from registry.store.storage.files import Bytes, FileRef, Files, Writer, random_name
+from registry.store.storage.objects import Objects
+from registry.values.carrying import as_table
+from registry.values.cells import find_secret, refusal
 
 FILE_BYTES = 1 << 30
 

@@ -3,16 +3,15 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from registry.store import layout
 from registry.store.buffer import Buffer
-from registry.store.files import Files, side_by_side
-from registry.store.ids import IdSet
-from registry.store.notes import Note, noted, notes_without
-from registry.store.result_files import ResultFile, jobs_of, result_files_within
-from registry.store.state import State
+from registry.store.format import layout
+from registry.store.format.ids import IdSet
+from registry.store.format.notes import Note, noted, notes_without, union_of
+from registry.store.format.result_files import ResultFile, jobs_of, result_files_within
+from registry.store.format.state import State
+from registry.store.format.submissions import Submission
 from registry.store.steps import CLAIMED, OPEN, Step, Steps
-from registry.store.submissions import Submission
-from registry.store.summed import union_of
+from registry.store.storage.files import Files, side_by_side
 
 STATES = ("new", "queued", "running", "done", "failed", "lost", "cancelled")
 MAYBE_STARTED = "its call may have started under run_once, so only reset() lets it run again"

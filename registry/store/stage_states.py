@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from registry.base.units import show_count
-from registry.store.documents import to_json
-from registry.store.ids import IdSet
+from registry.store.format.documents import to_json
+from registry.store.format.ids import IdSet
+from registry.store.format.stages import Stage, StoredQuery
+from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
-from registry.store.stages import Stage, StoredQuery
-from registry.store.state import State
 
 
 class Phase(Enum):

@@ -12,14 +12,13 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from registry.store import layout
 from registry.store.buffer import Buffer
-from registry.store.causes import Cause
-from registry.store.documents import build, document, read_document
-from registry.store.files import Files, random_name
-from registry.store.ids import NO_IDS, IdSet
-from registry.store.result_files import ResultFile
-from registry.store.submissions import MapPlan, Submission
+from registry.store.format import layout
+from registry.store.format.documents import build, document, read_document
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.result_files import ResultFile
+from registry.store.format.submissions import Cause, MapPlan, Submission
+from registry.store.storage.files import Files, random_name
 
 OVERRUN_LIMIT = 2  # how often a call may outlast a worker before it fails
 

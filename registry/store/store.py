@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from registry.base.errors import DamageError, RegistryError
-from registry.store import layout
-from registry.store.commits import Commit
-from registry.store.files import Files, random_name
-from registry.store.locations import open_files
+from registry.store.format import layout
+from registry.store.format.commits import Commit
+from registry.store.format.layout import FORMAT, Marker, read_marker
+from registry.store.format.state import State
 from registry.store.log import Log, check_exclusive_create
-from registry.store.marker import FORMAT, Marker, read_marker
-from registry.store.objects import Objects
 from registry.store.snapshot import Run, Snapshot
-from registry.store.state import State
+from registry.store.storage.files import Files, random_name
+from registry.store.storage.locations import open_files
+from registry.store.storage.objects import Objects
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]

@@ -6,18 +6,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from registry.base.config import Config
-from registry.dispatch import stopping, submitting
-from registry.dispatch.request import Request
-from registry.dispatch.submitting import Submitted
-from registry.dispatch.watch import Observation, Watch
-from registry.stages.advancing import Advance, advance
-from registry.stages.submitting import defer_request, drop_requests, submit_above, warn_of_blocked
-from registry.store.ids import NO_IDS, IdSet
-from registry.store.notes import noted, notes_without
+from registry.dispatch import stopping
+from registry.dispatch.submit import submitting
+from registry.dispatch.submit.request import Request
+from registry.dispatch.submit.submitting import Submitted
+from registry.dispatch.watch.watching import Observation, Watch
+from registry.stages.advancing import Advance, advance, defer_request, drop_requests, submit_above, warn_of_blocked
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.notes import noted, notes_without
+from registry.store.format.state import State
+from registry.store.format.submissions import Submission
 from registry.store.snapshot import Snapshot
-from registry.store.state import State
 from registry.store.store import Store
-from registry.store.submissions import Submission
 from registry.supervise.pacing import Pacer, nap
 from registry.supervise.stewards import StewardMonitor, ensure_stewards, jobs_awaited, jobs_cared_for
 

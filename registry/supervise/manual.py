@@ -11,16 +11,14 @@ from registry.base.errors import RegistryError
 from registry.base.resources import LADDERS
 from registry.base.units import show_count, to_count
 from registry.dispatch import launching
-from registry.dispatch.monitor import with_log
-from registry.dispatch.watch import Observation
-from registry.store import layout
-from registry.store.beats import read_beat
-from registry.store.causes import Cause
-from registry.store.files import read_end
+from registry.dispatch.watch.monitor import with_log
+from registry.dispatch.watch.watching import Observation
+from registry.store.format import layout
+from registry.store.format.submissions import Cause, Launch, Submission, read_beat
 from registry.store.snapshot import Run, Snapshot
 from registry.store.stage_states import stage_states
+from registry.store.storage.files import read_end
 from registry.store.store import Store
-from registry.store.submissions import Launch, Submission
 from registry.supervise.driver import Driver
 from registry.supervise.pacing import Pacer
 from registry.worker.stop import STOP_SIGNALS

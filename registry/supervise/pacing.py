@@ -3,7 +3,7 @@
 import time
 
 from registry.base import process
-from registry.dispatch.watch import processes_here
+from registry.dispatch.watch.watching import processes_here
 from registry.store.snapshot import Snapshot
 
 

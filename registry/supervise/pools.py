@@ -12,17 +12,17 @@ from registry.base.config import Config, load_config
 from registry.base.errors import RegistryError, warn
 from registry.base.threads import start_thread
 from registry.base.units import to_count
-from registry.dispatch import launching, opening
+from registry.dispatch import launching
 from registry.dispatch.closing import close
-from registry.dispatch.request import Request, make_request
-from registry.dispatch.watch import await_exits
-from registry.store import layout
-from registry.store.beats import read_beat
-from registry.store.commits import SubmitCommit
-from registry.store.files import random_name
-from registry.store.ids import IdSet
+from registry.dispatch.submit import opening
+from registry.dispatch.submit.request import Request, make_request
+from registry.dispatch.watch.watching import await_exits
+from registry.store.format import layout
+from registry.store.format.commits import SubmitCommit
+from registry.store.format.ids import IdSet
+from registry.store.format.submissions import Launch, Submission, read_beat, write_lease
+from registry.store.storage.files import random_name
 from registry.store.store import Store
-from registry.store.submissions import Launch, Submission, write_lease
 from registry.supervise.driver import Driver
 from registry.supervise.stewards import ensure_stewards
 

@@ -13,11 +13,11 @@ from dataclasses import replace
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, UncertainStart, fit_to_show
 from registry.dispatch import launching
-from registry.dispatch.health import Health, is_gone, is_waiting
-from registry.dispatch.watch import Observation, Watch
-from registry.store import layout
-from registry.store.ids import IdSet
-from registry.store.stewards import Steward
+from registry.dispatch.watch.health import Health, is_gone, is_waiting
+from registry.dispatch.watch.watching import Observation, Watch
+from registry.store.format import layout
+from registry.store.format.ids import IdSet
+from registry.store.format.submissions import Steward
 from registry.store.store import Store
 from registry.supervise import stewards
 from registry.supervise.driver import Driver

@@ -17,20 +17,19 @@ from registry.base.errors import RegistryError, StorageError, UncertainStart, wa
 from registry.base.resources import at_levels
 from registry.base.revealing import reveal
 from registry.dispatch import launching
-from registry.dispatch.health import is_gone, is_waiting
-from registry.dispatch.monitor import with_log
-from registry.dispatch.poller import Poller
-from registry.dispatch.request import Request
-from registry.store import layout
-from registry.store.files import random_name, read_end
-from registry.store.ids import NO_IDS, IdSet
+from registry.dispatch.submit.request import Request
+from registry.dispatch.watch.health import is_gone, is_waiting
+from registry.dispatch.watch.monitor import with_log
+from registry.dispatch.watch.poller import Poller
+from registry.store.format import layout
+from registry.store.format.commits import StewardCommit
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.state import State
+from registry.store.format.submissions import Steward, Submission
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import Phase, stage_states, with_above
-from registry.store.state import State
-from registry.store.steward_commit import StewardCommit
-from registry.store.stewards import Steward
+from registry.store.storage.files import random_name, read_end
 from registry.store.store import Store
-from registry.store.submissions import Submission
 
 _OWN_BACKEND = "BATCHREG_STEWARD_BACKEND"
 _WAY_OUT = "Any wait or submit goes on from here"

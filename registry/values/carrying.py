@@ -1,6 +1,7 @@
-"""A result's cells as an argument's, so that a value passes from one map to the next with no code run."""
+"""A query's rows with the cells of their values, so that a value passes from one map to the next with no code run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -9,10 +10,41 @@ from registry.values.cells import result_identity
 from registry.values.data_pickles import HasObjects, load_data
 from registry.values.decode import PICKLED_TAGS, GetObject, decode
 from registry.values.identity import identity, pickle_identity
-from registry.values.names import FIELDS, IDENTITY, NOTES, is_hidden
+from registry.values.names import ARGUMENT, FIELDS, IDENTITY, NOTES, by_name, is_hidden, named
 from registry.values.tags import PLAIN_TAGS
 
+if TYPE_CHECKING:
+    from registry.values.table import Table
+
+CELL = "job_cell "  # before the name of a physical column
+
+CellsByName = Mapping[str, Mapping[str, pa.Array]]
 _OF_A_PATH = " =str#1 "
+
+
+def join_cells(shown: pa.Table, cells: CellsByName) -> pa.Table:
+    physical = {CELL + column: array for name in cells for column, array in named(ARGUMENT, name, cells[name]).items()}
+    return arrays.table_of(arrays.columns_of(shown) | physical)
+
+
+def split_cells(table: pa.Table) -> tuple[pa.Table, dict[str, dict[str, pa.Array]]]:
+    hidden = [name for name in table.column_names if name.startswith(CELL)]
+    return table.drop_columns(hidden), by_name({name.removeprefix(CELL): table[name] for name in hidden}, ARGUMENT)
+
+
+def objects_in(cells: Mapping[str, pa.Array]) -> Iterator[str]:
+    """The objects that hold the values too large for their cells."""
+    for tag, column in cells.items():
+        if tag.endswith("large"):
+            yield from column.drop_null().to_pylist()
+
+
+def as_table(table: pa.Table, get: GetObject) -> "Table":
+    """For a call. This unpickles."""
+    from registry.values.table import Table
+
+    shown, cells = split_cells(table)
+    return Table._exact(shown, {name: list(decode(own, len(table), get)) for name, own in cells.items()})
 
 
 def as_argument(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> dict[str, pa.Array]:

@@ -6,7 +6,7 @@ list of ints and floats, a datetime with a zone), it gets that column instead, a
 
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from operator import itemgetter
@@ -15,9 +15,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from registry.base import secrets
 from registry.values import arrays
 from registry.values.data_pickles import dump_data
-from registry.values.fields import fields_of
+from registry.values.fields.outline import fields_of
 from registry.values.identity import identity, pickle_identity, python_scalar
 from registry.values.labels import with_label
 from registry.values.names import EXACT, EXACT_LARGE, IDENTITY, is_text
@@ -163,3 +164,39 @@ def _dumps(value: Any) -> bytes:
     from registry.freezing.pickles import dumps
 
     return dumps(value)
+
+
+def find_secret(table: pa.Table) -> tuple[str, str] | None:
+    """The name of a column that holds a secret, and that of its variable."""
+    if not (known := secrets.current()):
+        return None
+    import pyarrow.compute as pc
+
+    for column_name, column in zip(table.column_names, table.columns, strict=True):
+        for texts in (texts for chunk in column.chunks for texts in _texts(chunk)):
+            for value, variable in known.names.items():
+                if pc.match_substring(texts, value.encode(errors="surrogateescape")).true_count:
+                    return column_name, variable
+    return None
+
+
+def refusal(what: str, variable: str) -> ValueError:
+    return ValueError(
+        f"{what} holds the value of {variable}, a secret, and arguments are stored as they are. Let the function "
+        f"get it from a global, from const= or from os.environ[{variable!r}]: then only its name is stored."
+    )
+
+
+def _texts(array: pa.Array) -> Iterator[pa.Array]:
+    """Its text and bytes, at any depth."""
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        yield from _texts(array.dictionary)
+    elif pa.types.is_struct(kind):
+        yield from (texts for field in array.flatten() for texts in _texts(field))
+    elif pa.types.is_map(kind):
+        yield from _texts(array.values)
+    elif pa.types.is_nested(kind) and not pa.types.is_union(kind):
+        yield from _texts(array.flatten())
+    elif str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary"):
+        yield array.cast(pa.large_binary())

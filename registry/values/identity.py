@@ -56,7 +56,7 @@ def encoding(value: Any) -> bytes:
         return _container_encoding(value)
     if (scalar := python_scalar(value)) is not value:
         return encoding(scalar)
-    from registry.freezing.fingerprint import fingerprint
+    from registry.freezing.describe.fingerprint import fingerprint
 
     return b"o" + fingerprint(value)
 

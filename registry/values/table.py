@@ -156,7 +156,7 @@ def _cell(value: Any) -> str:
         return "NULL"
     if isinstance(value, float):
         return repr(value) if len(repr(value)) <= 9 else f"{value:.7g}"
-    from registry.values.readable import readable
+    from registry.values.labels import readable
 
     text = printable(readable(value)[: 2 * _CELL_WIDTH])
     return text if len(text) <= _CELL_WIDTH else text[: _CELL_WIDTH - 1] + "…"

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from registry.store.maps import Version
-from registry.store.objects import Objects
-from registry.store.stages import Stage
+from registry.store.format.maps import Version
+from registry.store.format.stages import Stage
+from registry.store.storage.objects import Objects
 
 
 def with_tables(version: Version, stage: Stage | None) -> Version:
@@ -22,6 +22,6 @@ def load_tables(code: Mapping[str, Any], objects: Objects) -> dict[str, Any]:
     if "tables" not in code:
         return {}
     from registry.values.arrays import from_ipc
-    from registry.values.exact_tables import as_table
+    from registry.values.carrying import as_table
 
     return {key: as_table(from_ipc(objects.get(name)), objects.get) for key, name in code["tables"].items()}

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from registry.base.errors import RegistryError
-from registry.store import layout
-from registry.store.files import Files
-from registry.store.maps import Map, Version
+from registry.store.format import layout
+from registry.store.format.maps import Map, Version
+from registry.store.storage.files import Files
 
 
 class Job:

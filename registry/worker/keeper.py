@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from registry.base import process, secrets
-from registry.worker.child.output import bound_output
+from registry.worker.child.capture import bound_output
 from registry.worker.child.serving import STACK_SIGNAL, serve
 from registry.worker.messages import Channel, EndCause, Ending, Kill, Setup
 from registry.worker.shared_memory import BATCH_DIED, BURST_NUMBER, CALL_ROWS, CURSOR, IN_BURST, SharedMemory

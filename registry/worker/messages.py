@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from registry.store.ids import IdSet
-from registry.store.maps import Version
-from registry.store.notes import Note
-from registry.store.submissions import Options
+from registry.store.format.ids import IdSet
+from registry.store.format.maps import Version
+from registry.store.format.notes import Note
+from registry.store.format.submissions import Options
 
 _LENGTHS = struct.Struct("<QQ")
 # A burst's outcomes are complete only when it ends. So an executor's task of up to this many has bursts of one call.

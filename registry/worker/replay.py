@@ -9,11 +9,11 @@ from typing import Any
 
 from registry.freezing.thaw import check_python, thaw_here
 from registry.store.arguments import ArgumentReader
-from registry.store.ids import IdSet
+from registry.store.format.ids import IdSet
 from registry.store.store import Store
-from registry.worker.child.caller import Function
-from registry.worker.child.callers import caller_class
-from registry.worker.child.seeding import job_seeds, seeded
+from registry.worker.child.calls.caller import Function
+from registry.worker.child.calls.callers import caller_class
+from registry.worker.child.calls.seeding import job_seeds, seeded
 from registry.worker.const_tables import load_tables, with_tables
 from registry.worker.job import Job, job_folder, runnable, set_job_finder
 

@@ -29,7 +29,7 @@ THREAD_LIMITS = (
 
 def main(argv: list[str]) -> NoReturn:
     if argv[0] == "--post-log":
-        from registry.store.locations import open_files
+        from registry.store.storage.locations import open_files
 
         with open(argv[3], "rb") as log:
             open_files(argv[1], storage_options()).replace(argv[2], log.read())

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 
-from registry.store.causes import Cause
+from registry.store.format.submissions import Cause
 
 STOP_SIGNALS = (
     signal.SIGTERM,

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from registry import Backend, Registry
-from registry.store.causes import Cause
+from registry.store.format.submissions import Cause
 from registry.store.steps import Steps
 from registry.values import arrays
 from registry.worker.messages import Outcomes

@@ -1,6 +1,6 @@
 import pytest
 
-from registry.adapters import repeats
+from registry.executor import repeats
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from joblib import Parallel, delayed
 from support import counts, run_script, until, write_script
 
 from registry import Registry
-from registry.adapters import call_code
+from registry.executor import call_code
 
 
 def draw(_):

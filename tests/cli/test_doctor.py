@@ -4,7 +4,7 @@ from pathlib import Path
 
 from support import configure, write_script
 
-from registry.store.locations import open_files
+from registry.store.storage.locations import open_files
 
 
 def by_name(checks):

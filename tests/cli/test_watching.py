@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from support import configure, files_in, until
 
-from registry.query.logs import _Follower
-from registry.worker.child.output import KEPT
+from registry.reading.logs import _Follower
+from registry.worker.child.capture import KEPT
 
 
 def call(n, label):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from registry import ChangedError, Registry
-from registry.freezing import origins
+from registry.freezing.describe import origins
 
 GUARD = threading.Lock()
 

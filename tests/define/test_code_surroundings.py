@@ -10,7 +10,7 @@ import pytest
 from support import files_in, run_python, run_script, write_script
 
 from registry import Registry, grid
-from registry.freezing.strings import named_in_strings
+from registry.freezing.describe.strings import named_in_strings
 
 SETTINGS = """
 import decimal, logging, sys, warnings

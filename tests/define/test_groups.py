@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from registry import ChangedError, Registry, RegistryError, groups
 from registry.inputs.groups import group_order, group_parquet, group_sources
 from registry.inputs.groups.grouping import split_groups
-from registry.store import group_rows, posix
+from registry.store import group_rows
 from registry.store.group_rows import GroupReader
-from registry.store.locations import open_files
+from registry.store.storage import posix
+from registry.store.storage.locations import open_files
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 from registry import WorkerState
-from registry.dispatch.health import MANUAL, MISSING, End, Evidence, Heard, Presence, judge_step, judge_worker
-from registry.store.beats import Beat
+from registry.dispatch.watch.health import MANUAL, MISSING, End, Evidence, Heard, Presence, judge_step, judge_worker
+from registry.store.format.submissions import Beat
 from registry.store.steps import CLAIMED, Step
 
 NOW, LOST_AFTER, WORKER = 100_000, 90, (0, 0)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from registry import WorkerState
-from registry.dispatch.health import End, Health
-from registry.dispatch.relaunch import Situation, is_due, is_hopeless, replacement, top_up
-from registry.store.ids import IdSet
+from registry.dispatch.watch.health import End, Health
+from registry.dispatch.watch.relaunch import Situation, is_due, is_hopeless, replacement, top_up
+from registry.store.format.ids import IdSet
+from registry.store.format.submissions import Launch, MapPlan, Options, Submission
 from registry.store.snapshot import Run
 from registry.store.steps import CLAIMED, OPEN, SEALED, Step
-from registry.store.submissions import Launch, MapPlan, Options, Submission
 
 
 def situation(workers, chunks, *, left=100, resources=None, pool="", **launch):

@@ -12,8 +12,8 @@ from support import configure, counts, files_in, run_script, until
 
 from registry import Registry, RegistryError, grid
 from registry.base.config import Config
-from registry.dispatch.options import OPTIONS
-from registry.dispatch.request import Request, make_request
+from registry.dispatch.submit.options import OPTIONS
+from registry.dispatch.submit.request import Request, make_request
 
 
 def chunk_sizes(jobs):

@@ -111,7 +111,7 @@ def test_the_page_stays_small_for_thousands_of_workers_over_weeks(reg, monkeypat
         return {"workers": {f"0.{index}.0": beat for index in range(1000)}, "attempts": attempts}
 
     reg.map(abs, [1], name=json.dumps('"' * 500)).submit().wait()
-    monkeypatch.setattr("registry.display.report.histories", lambda store: [history(day) for day in (21, 14, 7)])
+    monkeypatch.setattr("registry.report.page.histories", lambda store: [history(day) for day in (21, 14, 7)])
     timeline = text(section(report(reg), "Workers and chunks"))
     assert "147,000 attempts at chunks" in timeline and "80 of the 3,000 workers" in timeline
     assert "Dashes stand for 3 pauses, 21 d in all." in Path("report.html").read_text()

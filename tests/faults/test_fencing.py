@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from registry.store.buffer import Buffer
-from registry.store.causes import Cause
-from registry.store.ids import IdSet
-from registry.store.result_files import ResultFile
+from registry.store.format.ids import IdSet
+from registry.store.format.result_files import ResultFile
+from registry.store.format.submissions import Cause, Launch, MapPlan, Options, Submission
 from registry.store.steps import CLAIMED, OPEN, SEALED, Step, Steps, fence, split
-from registry.store.submissions import Launch, MapPlan, Options, Submission
 from registry.worker.supervisor.sharing import MOST_PARTS, count_parts, cut
 
 TEN = Step(7, 0, CLAIMED, IdSet.span(0, 10), worker="0.0.0", time=100.0)

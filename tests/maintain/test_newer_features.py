@@ -13,7 +13,7 @@ from support import counts, files_in, run_python, until
 
 from registry import ChangedError, Registry, RegistryError, current_job, grid, groups
 from registry.maintain.inventory import inventory
-from registry.store.documents import to_json
+from registry.store.format.documents import to_json
 
 RELEASE = Path(__file__).parents[1] / "release"
 

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from registry import Registry, RegistryError, groups
-from registry.values import cells, fields
+from registry.values import cells
+from registry.values.fields import outline
 from registry.values.identity import identity
 from registry.values.names import NOTES
 
@@ -178,7 +179,7 @@ def test_fields_without_notes_pass_exactly_or_are_refused_until_map_supplies_the
         {"x": value, "f": SCHEDULES[i % 2], "i": i} for i, value in enumerate([False, "a", Path("p"), [1, 2.5], 1j])
     ]
     with monkeypatch.context() as patch:  # as version 2 stored them
-        patch.setattr(cells, "fields_of", lambda v: {t: c for t, c in fields.fields_of(v).items() if t != NOTES})
+        patch.setattr(cells, "fields_of", lambda v: {t: c for t, c in outline.fields_of(v).items() if t != NOTES})
         top = reg.map(lambda cfg: 1, configs, name="top")
     stage = reg.map(show, top.select("cfg.x")).submit(**DRIVEN)
     assert shown(stage) == [{"x": describe(cfg["x"])} for cfg in configs]

@@ -11,7 +11,7 @@ from support import counts, until
 
 from registry import Registry, RegistryError
 from registry.store.buffer import Buffer
-from registry.store.locations import open_files
+from registry.store.storage.locations import open_files
 
 
 def in_step(x):

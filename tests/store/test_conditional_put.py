@@ -5,7 +5,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from registry import Registry, RegistryError
-from registry.store.commits import CloseCommit
+from registry.store.format.commits import CloseCommit
 from registry.store.store import Store
 
 

@@ -12,7 +12,7 @@ import fsspec
 import pytest
 
 from registry import Registry, RegistryError
-from registry.store.locations import open_files
+from registry.store.storage.locations import open_files
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from registry import RegistryError
 from registry.store.buffer import Buffer
-from registry.store.locations import open_files
+from registry.store.storage.locations import open_files
 
 
 @pytest.fixture(params=["posix", pytest.param("s3", marks=pytest.mark.clusters)])

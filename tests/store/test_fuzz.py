@@ -14,9 +14,9 @@ from support import ROOT
 
 from registry import RegistryError
 from registry.store.buffer import read_frames
-from registry.store.locations import open_files
+from registry.store.format.layout import Marker
 from registry.store.log import Log
-from registry.store.marker import Marker
+from registry.store.storage.locations import open_files
 
 SAMPLE = ROOT / "tests/release/format-1"
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)))

@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from registry import Registry
-from registry.store.commits import CancelCommit, CloseCommit, ResetCommit, SyncCommit
-from registry.store.documents import build, document, parse_document
-from registry.store.ids import IdSet
-from registry.store.notes import Note, noted
-from registry.store.result_files import ResultFile
-from registry.store.state import State
-from registry.store.summed import union_of
+from registry.store.format.commits import CancelCommit, CloseCommit, ResetCommit, SyncCommit
+from registry.store.format.documents import build, document, parse_document
+from registry.store.format.ids import IdSet
+from registry.store.format.notes import Note, noted, union_of
+from registry.store.format.result_files import ResultFile
+from registry.store.format.state import State
 
 
 def result_file(done, failed=()):

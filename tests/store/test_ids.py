@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from registry.store.ids import IdSet
+from registry.store.format.ids import IdSet
 
 near_edges = st.builds(lambda block, offset: max(0, block * 65536 + offset), st.integers(0, 3), st.integers(-70, 70))
 sets = st.lists(st.builds(range, near_edges, near_edges, st.sampled_from([1, 1, 2, 977])), max_size=3).map(

@@ -18,7 +18,7 @@ from registry.values.carrying import as_argument
 from registry.values.cells import CellWriter
 from registry.values.decode import decode
 from registry.values.identity import encoding, identity
-from registry.values.readable import blob_text
+from registry.values.labels import blob_text
 
 
 class Opt(enum.Enum):

@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from registry.freezing.fingerprint import fingerprint
+from registry.freezing.describe.fingerprint import fingerprint
 from registry.freezing.pickles import dumps, loads
 
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from registry.store.format.submissions import Options
 from registry.store.steps import OVERRUN_LIMIT
-from registry.store.submissions import Options
 from registry.worker.messages import EndCause, Ending, Setup
 from registry.worker.supervisor.blame import (
     CodeWontLoad,

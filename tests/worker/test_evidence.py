@@ -5,7 +5,7 @@ import pickle
 import threading
 import warnings
 
-from registry.store.records import WARNINGS, failures_of, read_records
+from registry.store.format.records import WARNINGS, failures_of, read_records
 
 
 def stored_warnings(reg):

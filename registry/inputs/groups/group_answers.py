@@ -10,9 +10,9 @@ from registry.inputs.arguments import Cells
 from registry.inputs.groups.group_order import comparable
 from registry.inputs.groups.group_sources import ArrowSource, check_keys, workable
 from registry.values import arrays
+from registry.values.carrying import objects_in, split_cells
 from registry.values.decode import argument_encodings
 from registry.values.duck_types import plain_column, python_values
-from registry.values.exact_tables import objects_in, split_cells
 
 
 class AnswerSource(ArrowSource):

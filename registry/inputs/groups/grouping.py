@@ -14,8 +14,8 @@ import pyarrow as pa
 from registry.inputs.arguments import is_answer
 from registry.inputs.groups.group_parquet import ParquetSource
 from registry.inputs.groups.group_sources import ArrowSource, GroupTable, PandasSource, PolarsSource
-from registry.store.files import FileRef, Files
 from registry.store.group_rows import GroupWriter
+from registry.store.storage.files import FileRef, Files
 from registry.values.frames import frame_kind
 
 BLOCK_BYTES = 256 << 10  # smaller groups share a block

@@ -16,7 +16,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from registry.freezing import origins
+from registry.freezing.describe import origins
 from registry.worker.child import patches
 from registry.worker.shared_memory import IN_BURST, SharedMemory
 

@@ -18,19 +18,17 @@ from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, StorageError
 from registry.base.internals import run_exit_functions
 from registry.freezing.thaw import apply_script_settings, check_python, thaw
-from registry.store.locations import open_files
-from registry.store.objects import Objects
+from registry.store.storage.locations import open_files
+from registry.store.storage.objects import Objects
 from registry.values import arrays
-from registry.worker.child import seeding
 from registry.worker.child.bursts import Bursts
-from registry.worker.child.call_warnings import CallWarnings
-from registry.worker.child.caller import Function, Surroundings
-from registry.worker.child.callers import caller_class
+from registry.worker.child.calls import seeding
+from registry.worker.child.calls.caller import Function, Surroundings
+from registry.worker.child.calls.callers import caller_class
+from registry.worker.child.capture import CallWarnings, CapturedOutput
 from registry.worker.child.changes import Changes
-from registry.worker.child.held_outcomes import UnsentOutcomes
 from registry.worker.child.leftovers import Leftovers
-from registry.worker.child.output import CapturedOutput
-from registry.worker.child.prompt_outcomes import PromptOutcomes
+from registry.worker.child.outcomes import PromptOutcomes, UnsentOutcomes
 from registry.worker.child.stop_signals import StopSignals
 from registry.worker.const_tables import load_tables
 from registry.worker.messages import MOST_SINGLY, Channel, GaveUp, MayICall, Pause, Setup, Task

@@ -8,16 +8,15 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from registry.store import layout
 from registry.store.buffer import counted_frames
-from registry.store.causes import Cause
-from registry.store.files import FileRef, Files
-from registry.store.ids import IdSet
-from registry.store.parquet import write_parquet
-from registry.store.records import record_schema
-from registry.store.result_files import ResultFile
+from registry.store.format import layout
+from registry.store.format.ids import IdSet
+from registry.store.format.records import record_schema
+from registry.store.format.result_files import ResultFile
+from registry.store.format.submissions import Cause, Submission
 from registry.store.steps import SEALED, Step, Steps, ended, split
-from registry.store.submissions import Submission
+from registry.store.storage.files import FileRef, Files
+from registry.store.storage.parquet import write_parquet
 from registry.values import arrays
 from registry.values.names import parse_column
 from registry.worker.messages import Failure, Outcomes

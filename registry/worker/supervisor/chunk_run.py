@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from registry.base.errors import RegistryError, StorageError
 from registry.store.arguments import GROUP, REPEAT
-from registry.store.causes import Cause
-from registry.store.commits import CancelCommit
-from registry.store.ids import NO_IDS, IdSet
-from registry.store.maps import Map
-from registry.store.state import State
+from registry.store.format.commits import CancelCommit
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.maps import Map
+from registry.store.format.state import State
+from registry.store.format.submissions import Cause
 from registry.store.steps import OVERRUN_LIMIT, Step
 from registry.values import arrays
 from registry.values.names import FRAME, KEY, is_hidden, parse_column

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from registry.base import process
-from registry.store.causes import Cause
-from registry.store.files import side_by_side
+from registry.store.format.submissions import Cause
 from registry.store.steps import CLAIMED, OPEN, Step, Steps
+from registry.store.storage.files import side_by_side
 from registry.worker.supervisor.sharing import Notice, Sharing
 
 _MOST_LOST = 8  # claims lost in a row, after which the others can be trusted to finish

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from registry.base.errors import RegistryError
-from registry.worker.child.output import peek_output, take_output
+from registry.worker.child.capture import peek_output, take_output
 from registry.worker.keeper import Keeper
 from registry.worker.messages import Channel, GaveUp, MayICall, Outcomes, Pause, Setup, Task
 from registry.worker.shared_memory import BURST_NUMBER, BURST_START, CALL_ROWS, CURSOR, HALT, IN_BURST

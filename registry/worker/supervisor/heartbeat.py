@@ -9,14 +9,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from registry.base import process
-from registry.store import layout
-from registry.store.beats import Beat, read_beat
-from registry.store.documents import document
-from registry.store.files import read_end
-from registry.store.locations import open_files
-from registry.store.state import State
+from registry.store.format import layout
+from registry.store.format.documents import document
+from registry.store.format.state import State
+from registry.store.format.submissions import Beat, Submission, read_beat
+from registry.store.storage.files import read_end
+from registry.store.storage.locations import open_files
 from registry.store.store import Store
-from registry.store.submissions import Submission
 
 
 class Place(NamedTuple):

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from registry.store import layout
-from registry.store.files import Files
-from registry.store.ids import IdSet
+from registry.store.format import layout
+from registry.store.format.ids import IdSet
+from registry.store.format.submissions import Submission
 from registry.store.steps import Step
-from registry.store.submissions import Submission
+from registry.store.storage.files import Files
 
 MOST_PARTS = 16  # of one split; those who take them split again
 MOST_REQUESTS = 256  # further idle workers only watch for notices, which keeps the folder small

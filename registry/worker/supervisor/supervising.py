@@ -19,13 +19,12 @@ from contextlib import suppress
 
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, StorageError
-from registry.store import layout
-from registry.store.causes import Cause
-from registry.store.files import NO_SPACE
-from registry.store.state import State
+from registry.store.format import layout
+from registry.store.format.state import State
+from registry.store.format.submissions import Cause, is_released
 from registry.store.steps import Step
+from registry.store.storage.files import NO_SPACE
 from registry.store.store import Store
-from registry.store.submissions import is_released
 from registry.worker.keeper import Keeper
 from registry.worker.stop import Stop
 from registry.worker.supervisor.chunk_run import ChunkRun

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from registry.base.resources import at_levels
 from registry.store.arguments import ArgumentReader
-from registry.store.ids import IdSet
-from registry.store.state import State
+from registry.store.format.ids import IdSet
+from registry.store.format.state import State
+from registry.store.format.submissions import MapPlan, Options, Submission
 from registry.store.steps import Steps
 from registry.store.store import Store
-from registry.store.submissions import MapPlan, Options, Submission
 from registry.worker.messages import Setup
 from registry.worker.stop import Stop
 from registry.worker.supervisor.claims import Claimant, Claims

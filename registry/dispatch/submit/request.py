@@ -1,0 +1,93 @@
+"""The options of `submit`, checked, with the site's settings filled in."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from registry.base import secrets
+from registry.base.backend import Backend, backend_named
+from registry.base.config import Config
+from registry.base.errors import suggest
+from registry.base.resources import at_levels, parse_resources
+from registry.dispatch import launching
+from registry.dispatch.submit.options import OPTIONS
+from registry.store.format.documents import build, to_json
+from registry.store.format.submissions import Options
+
+MAX_CHUNKS = 100_000
+
+_CHECKS = {option.name: option.check for option in OPTIONS}
+_FOR_WORKERS = {field.name: field.default for field in fields(Options)}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A stage keeps its request in the log, so these fields are part of the format."""
+
+    backend: Backend
+    options: Options
+    chunks: int | None = None
+    chunk_size: int | None = None
+    cost: str | None = None
+    workers: int | None = None  # None is one for each chunk
+    unattended: bool | None = None  # None: neither the call nor the settings say
+    pool: str = ""  # the warm workers that run it, if they are still there
+    named: tuple[str, ...] = ()  # the options that the caller gave, other than at their defaults
+
+    def chunks_for(self, jobs: int) -> int:
+        if self.chunk_size:
+            return math.ceil(jobs / self.chunk_size)
+        # Enough that no worker idles long at the end, and few enough that their files cost little.
+        slots = self.workers and self.workers * self.options.processes
+        usual = max(min(16 * slots, max(1000, 2 * slots)) if slots else 100 * self.options.processes, jobs // 10**6)
+        return min(jobs, self.chunks or min(usual, MAX_CHUNKS))
+
+    def workers_for(self, chunks: int) -> int:
+        return min(self.workers or chunks, math.ceil(chunks / self.options.processes))
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON values. Equal requests give equal ones."""
+        return dict(json.loads(to_json(vars(self) | {"backend": launching.describe(self.backend)})))
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Request":
+        """Raises RegistryError if its backend is not installed here."""
+        return build(cls, {**record, "backend": launching.restore(record["backend"])})
+
+
+def make_request(config: Config, given: Mapping[str, Any]) -> Request:
+    """`given` has the arguments of `submit` by name; those left out take their defaults."""
+    for name in given.keys() - _CHECKS.keys():
+        raise TypeError(f"submit has no option {name!r}. {suggest(name, _CHECKS)}")
+    checked = {name: _CHECKS[name](value, name) for name, value in given.items() if value is not None}
+    if "chunks" in checked and "chunk_size" in checked:
+        raise ValueError("Give chunks or chunk_size, not both")
+    own = checked.get("resources", {})
+    resources = parse_resources({**config.resources, **own} if isinstance(own, Mapping) else own)
+    site: dict[str, Any] = {"lost_after": config.lost_after, "launch_limit": config.launch_limit, "logs": config.logs}
+    settings = {name: value for name, value in checked.items() if name in _FOR_WORKERS and name != "resources"}
+    backend = choose_backend(config, checked.get("backend"))
+    workers = checked.get("workers") or backend._default_workers(at_levels(resources, {}))
+    if config.max_workers:
+        workers = min(workers or config.max_workers, config.max_workers)
+    return Request(
+        backend,
+        Options(secrets.conceal(resources), **settings, **site),
+        checked.get("chunks"),
+        checked.get("chunk_size"),
+        checked.get("cost"),
+        workers,
+        checked.get("unattended", config.unattended),
+        named=tuple(sorted(name for name, value in checked.items() if value not in (_FOR_WORKERS.get(name), {}))),
+    )
+
+
+def choose_backend(config: Config, backend: str | Backend | None) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    if not isinstance(backend, str | None):
+        raise TypeError(f"backend must be a name such as 'slurm', or an instance of Backend, not {backend!r}")
+    name = config.backend if backend is None else backend
+    return backend_named(name, config.backends.get(name, {}))

@@ -1,0 +1,1 @@
+"""Telling which workers are lost, and replacing them. Start at watching.py."""

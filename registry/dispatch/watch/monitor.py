@@ -1,0 +1,204 @@
+"""Gathering what health.py judges by: the scheduler's answer, the heartbeats, and this machine's processes."""
+
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from registry.base import process
+from registry.base.backend import WorkerState
+from registry.dispatch import launching
+from registry.dispatch.watch.health import (
+    LEFT_BEHIND,
+    LONG_SILENCE,
+    LONGEST_OUTAGE,
+    MANUAL,
+    MISSING,
+    End,
+    Evidence,
+    Health,
+    Heard,
+    Presence,
+    WorkerId,
+    is_gone,
+    is_waiting,
+    judge_step,
+    judge_worker,
+    step_silence,
+    worker_of,
+    worker_silence,
+)
+from registry.dispatch.watch.poller import Answer, Poller
+from registry.store.format import layout
+from registry.store.format.submissions import Beat, Cause, Launch, Submission, read_beat
+from registry.store.snapshot import Run
+from registry.store.steps import OPEN, Step
+from registry.store.storage.files import read_end, side_by_side
+from registry.store.store import Store
+
+
+class Monitor:
+    """Watches one submission's workers. It remembers what it has read, so a look costs little when nothing changes."""
+
+    def __init__(self, store: Store, submission: Submission) -> None:
+        self._store, self._submission = store, submission
+        self._lost_after = submission.options.lost_after
+        self._is_copy = submission.root != store.files.url
+        self._poller = Poller(lambda: launching.backend_of(store, submission), submission.name, self._lost_after / 2)
+        self._answer = Answer()
+        self._beats: dict[str, tuple[Beat | None, float]] = {}  # and when each was read
+        self._ends: dict[WorkerId, End] = {}
+        self._running_since: dict[WorkerId, float] = {}
+
+    def assess(self, crew: Run, runs: list[Run], *, eager: bool) -> dict[str, Health]:
+        """The health of each of `runs`: of `crew` itself, or of its rounds if it is a pool."""
+        self._submission = submission = crew.submission
+        if not self._is_copy:
+            self._answer = self._poller.poll(submission.launches, crew.steps, eager=eager)
+        answer, said = self._answer, self._said()
+        if waiting := {worker for worker, state in said.items() if is_waiting(state)}:
+            seen = {worker for run in runs for worker in self._seen_since_poll(run)}
+            said |= dict.fromkeys(waiting & seen, WorkerState("running"))
+        in_doubt = [worker for worker, state in said.items() if self._is_in_doubt(worker, state)]
+        ends = side_by_side(lambda worker: judge_worker(self._evidence(worker, said[worker])), in_doubt)
+        self._ends = {worker: end for worker, end in self._ends.items() if is_gone(said.get(worker))}
+        self._ends |= {end.worker: end for end in ends if end}
+        health = Health(
+            submission.launches,
+            active={worker: state for worker, state in said.items() if worker not in self._ends},
+            ended=list(self._ends.values()),
+            outage=answer.outage,
+            is_answered=answer.states is not None and answer.launches == submission.launches,
+            is_awaiting_scheduler=time.time() - answer.outage_since < LONGEST_OUTAGE,
+        )
+        return {run.submission.id: replace(health, lost_steps=self._lost_steps(run, said)) for run in runs}
+
+    def _said(self) -> dict[WorkerId, WorkerState | None]:
+        launches, polled, states = self._submission.launches, self._answer.launches, self._answer.states
+        recorded = {each for launch in launches for each in launch.ids or ()}
+        strays = [state for each, state in (states or {}).items() if each not in recorded and not is_gone(state)]
+        said: dict[WorkerId, WorkerState | None] = {}
+        for number, launch in enumerate(launches):
+            is_polled = polled[number : number + 1] == (launch,)
+            for index in range(launch.count if launch.ids is None else len(launch.ids)):
+                state: WorkerState | None
+                if self._is_copy:
+                    state = LEFT_BEHIND
+                elif launch.manual_processes:
+                    state = MANUAL
+                elif states is None or not is_polled:
+                    state = None
+                elif launch.ids is not None:
+                    state = states.get(launch.ids[index], MISSING)
+                elif strays:  # the driver died before it could record their ids
+                    state = strays[0]
+                else:
+                    state = None if self._is_starting(launch) else MISSING
+                said[number, index] = state
+        return said
+
+    def _seen_since_poll(self, run: Run) -> set[WorkerId]:
+        """An answer may be a minute old, and a worker that it calls queued may have taken a chunk since."""
+        before = self._answer.steps
+        moved = (step for chunk, step in run.steps.items() if chunk not in before or before[chunk].number < step.number)
+        return {worker_of(step.worker) for step in moved if step.worker and step.state != OPEN}
+
+    def _is_starting(self, launch: Launch) -> bool:
+        if process.is_here(launch.driver) and launch.driver["pid"] == os.getpid():
+            return launching.is_starting(self._submission.id, launch)
+        return not process.is_gone(launch.driver) and time.time() - launch.time < max(30, self._lost_after)
+
+    def _is_in_doubt(self, worker: WorkerId, state: WorkerState | None) -> bool:
+        if is_gone(state):
+            end = self._ends.get(worker)
+            return end is None or (not end.is_explained and state is not MISSING)
+        if state is None:
+            return bool(self._answer.outage) and worker not in self._ends
+        if state.state != "running":
+            self._running_since.pop(worker, None)
+            return False
+        self._running_since.setdefault(worker, time.time())
+        return time.time() - self._submission.launches[worker[0]].time > LONG_SILENCE * self._lost_after
+
+    def _evidence(self, worker: WorkerId, state: WorkerState | None) -> Evidence:
+        launch, silence = self._submission.launches[worker[0]], worker_silence(state, self._lost_after)
+        slots = range(launch.manual_processes or self._submission.options.processes)
+        beats = [beat for slot in slots if (beat := self._beat(f"{worker[0]}.{worker[1]}.{slot}", silence))]
+        return Evidence(
+            worker,
+            state,
+            time.time(),
+            self._lost_after,
+            heard=tuple(Heard(beat, _presence(beat.process)) for beat in beats),
+            since=launch.time if is_gone(state) else self._running_since.get(worker, launch.time),
+            has_surely_failed=not beats and is_gone(state) and self._has_surely_failed(worker, launch),
+            outage=self._answer.outage,
+            outage_since=self._answer.outage_since,
+        )
+
+    def _beat(self, name: str, silence: float) -> Beat | None:
+        """A beat that is young enough to settle the question is not read again."""
+        beat, read_at = self._beats.get(name, (None, 0.0))
+        now = time.time()
+        is_ending = silence <= self._lost_after  # its scheduler has let go of it, so its last beat may come any time
+        if beat is None:
+            is_due = is_ending or now - read_at > min(silence / 10, 5)
+        else:
+            is_due = now - beat.time > silence or process.is_gone(beat.process) or (is_ending and now - read_at > 1)
+        if is_due:
+            beat = read_beat(self._store.files, self._submission.id, name)
+            self._beats[name] = (beat, now)
+        return beat
+
+    def _has_surely_failed(self, worker: WorkerId, launch: Launch) -> bool:
+        if self._is_copy:
+            return False
+        if self._poller.is_local and process.is_here(launch.driver) and not launch.manual_processes:
+            return True
+        log = self._log_end(worker) or ""
+        return "batchreg: " in log or "Traceback" in log
+
+    def _lost_steps(self, run: Run, said: dict[WorkerId, WorkerState | None]) -> list[tuple[Step, End]]:
+        lost = []
+        for step in run.claimed:
+            worker, holder = worker_of(step.worker), _presence(step.process)
+            evidence, end = Evidence(worker, said.get(worker), time.time(), self._lost_after), self._ends.get(worker)
+            silence = step_silence(evidence.state, self._lost_after)
+            if not end and holder is Presence.GONE:
+                self._beats.pop(step.worker, None)  # it may have left a last one
+            elif not end and evidence.now - step.time > silence:
+                self._beat(step.worker, silence)
+            beat, _ = self._beats.get(step.worker, (None, 0.0))
+            if verdict := judge_step(step, holder, beat, evidence, end):
+                lost.append((step, verdict))
+        return lost
+
+    def _log_end(self, worker: WorkerId) -> str | None:
+        return read_end(self._store.files, layout.worker_log(self._submission.id, *worker), 4096)
+
+    def explain(self, health: Health) -> str:
+        """Why the jobs of a submission without workers are lost."""
+        refusal = health.launches[-1].refusal
+        if not health.ended or (refusal and not health.launches[-1].ids):
+            return f"no worker could be started: {refusal}" if refusal else "no worker was started"
+        end = max(health.ended, key=lambda end: (end.worker[0], end.cause != Cause.FINISHED, end.time))
+        launches = len(health.launches)
+        reason = f"worker {end.worker[0]}.{end.worker[1]} is gone: {end.reason}"
+        reason += f" (launch {launches} of its submission)" if launches > 1 else ""
+        log = self._log_end(end.worker)
+        if log is None and not (self._is_copy or end.has_started or end.is_cancelled):
+            return f"{reason}. It wrote no log: can the nodes see {self._store.files.url}?"
+        return with_log(reason, log)
+
+
+def with_log(reason: str, log: str | None) -> str:
+    """Adds the last lines of a log, but for those that the reason has already."""
+    last = (log or "").splitlines()[-12:]
+    lines = [f"  {line}" for line in last if line.strip() and line.removeprefix("batchreg: ") not in reason]
+    return "\n".join([reason + (". The end of its log:" if lines else ""), *lines])
+
+
+def _presence(identity: dict[str, Any]) -> Presence:
+    if not process.is_here(identity):
+        return Presence.ELSEWHERE
+    return Presence.GONE if process.is_gone(identity) else Presence.ALIVE

@@ -1,0 +1,1 @@
+"""`reg.executor()` and `reg.parallel()`. Start at executor.py."""

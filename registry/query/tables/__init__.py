@@ -1,0 +1,1 @@
+"""The SQL tables, made of the physical columns. Start at views.py."""

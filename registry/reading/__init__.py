@@ -1,0 +1,1 @@
+"""Results, failures, warnings and logs, read without SQL."""

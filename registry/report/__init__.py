@@ -1,0 +1,1 @@
+"""One HTML page on how the jobs ran. Start at page.py."""

@@ -1,0 +1,1 @@
+"""What is stored, as dataclasses. docs/format.md specifies them."""

@@ -1,0 +1,128 @@
+"""A map, as the log holds it. The fields are the format: see docs/format.md."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from typing import Any
+
+from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.storage.files import FileRef
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Rows of arguments: the integers `start`, `start + step`, ... if there are no files."""
+
+    rows: int
+    columns: tuple[str, ...]
+    start: int = 0
+    step: int = 1
+    files: tuple[FileRef, ...] = ()
+    file_rows: tuple[int, ...] = ()
+    heavy: tuple[str, ...] = ()  # columns too large to repeat beside the results
+    row_bytes: int = 8
+    objects: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Part:
+    """Jobs `first` to `first + count`: every combination of the axes' rows, the last axis fastest."""
+
+    first: int
+    count: int
+    axes: tuple[Axis, ...]
+
+    @property
+    def jobs(self) -> IdSet:
+        return IdSet.span(self.first, self.first + self.count)
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for axis in self.axes for column in axis.columns]
+
+    def strides(self) -> list[int]:
+        strides = [1]
+        for axis in self.axes[:0:-1]:
+            strides.insert(0, strides[0] * axis.rows)
+        return strides
+
+
+@dataclass(frozen=True)
+class Version:
+    """How a map's jobs are called. Versions with one id compute the same."""
+
+    id: str
+    # a digest of each thing that the results depend on, by a label for people
+    dependencies: dict[str, str] = field(metadata={"key": "parts"})
+    stamp: str
+    code: dict[str, Any]
+    call: str  # "positional", "keyword" or "group"
+    arguments: tuple[str, ...]
+    seed: int | None = None
+    seed_by: list[str] | None = None
+    batch: int = 0  # the most rows in one call: 0 for single calls, and -1 to size batches by time and memory
+    for_executor: bool = False  # results keep the types of NumPy's scalars, and none waits for a later call
+
+    @property
+    def objects(self) -> list[str]:
+        return list(self.code.get("objects", ()))
+
+
+@dataclass(frozen=True)
+class Input:
+    """The jobs that one input to `map` named. They are in ascending order unless `order` lists them."""
+
+    jobs: IdSet
+    order: FileRef | None = None
+
+
+@dataclass(frozen=True)
+class GroupIndex:
+    """Where the rows of these jobs' groups are."""
+
+    jobs: IdSet
+    index: FileRef
+    files: tuple[FileRef, ...]
+    objects: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Description:
+    """The arguments of these jobs once more, with the fields that their own parts lack."""
+
+    jobs: IdSet
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """The arguments that hold paths, and a file that says what each path held."""
+
+    arguments: tuple[str, ...]
+    index: FileRef
+
+
+@dataclass(frozen=True)
+class Map:
+    number: int
+    name: str
+    arguments: tuple[str, ...]
+    version: str = ""
+    versions: dict[str, Version] = field(default_factory=dict)
+    jobs: IdSet = NO_IDS
+    parts: tuple[Part, ...] = ()
+    inputs: dict[str, Input] = field(default_factory=dict)
+    groups: tuple[GroupIndex, ...] = ()
+    descriptions: tuple[Description, ...] = ()
+    tracked: Tracked | None = None
+    aside: IdSet = NO_IDS  # of a stage, the jobs whose rows its query no longer gives; they are not among `jobs`
+
+    @property
+    def all_jobs(self) -> IdSet:
+        return self.jobs | self.aside
+
+    def parts_around(self, jobs: IdSet) -> tuple[Part, ...]:
+        """From the one with the first of these jobs to the one with the last. Parts are in the order of their ids."""
+        if not jobs:
+            return ()
+        start = bisect_right(self.parts, jobs.start, key=lambda part: part.first + part.count)
+        return self.parts[start : bisect_left(self.parts, jobs.stop, key=lambda part: part.first)]

@@ -1,0 +1,1 @@
+"""The file operations that a registry needs, on each kind of storage."""

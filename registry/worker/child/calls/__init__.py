@@ -1,0 +1,1 @@
+"""The ways of calling the user's function. Start at caller.py."""
