@@ -4,6 +4,8 @@
   `exceptions`, and call them with the signatures that they have. Those of format 1 name them by the paths in `_MOVED`.
 - Pickles that held a secret name the loaders in `freezing.pickled_secrets`.
 - Frozen code names `worker.job.current_job`, `adapters.command.Command`, and what is in `adapters.callers`.
+- Classes that went by value name cloudpickle's private `_make_skeleton_class`, `_make_skeleton_enum` and
+  `_class_setstate`. The digests of groups hold those of `joblib.hash`. tests/release pins both.
 - The module of `grid`, `rows` and `groups` enters fingerprints, so `inputs.specs` gives them their first path.
 - The labels of digests, such as "helper x", are compared with stored ones.
 - Submissions name the classes of backends.

@@ -12,8 +12,15 @@ from registry import Registry
 pytest_plugins = ["services.fixtures"]
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# TEST_SEED=random tries new examples, and a failure prints how to repeat it.
+IS_SEEDED = os.environ.get("TEST_SEED") != "random"
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=IS_SEEDED,
+    print_blob=not IS_SEEDED,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -51,5 +58,9 @@ def sandbox(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def reg(tmp_path):
-    return Registry(tmp_path / "reg")
+def reg(tmp_path, request):
+    """Whatever a test does to it, its files must be sound afterwards, unless the test is marked `damages`."""
+    yield Registry(tmp_path / "reg")
+    if not request.node.get_closest_marker("damages"):
+        summary = Registry(tmp_path / "reg", readonly=True).verify()
+        assert summary.ok, summary

@@ -67,3 +67,11 @@ def counts(status):
     """The states that have jobs."""
     states = ("new", "queued", "running", "done", "failed", "lost", "cancelled")
     return {state: getattr(status, state) for state in states if getattr(status, state)}
+
+
+def model_seeds(usual):
+    """For a model test. MODEL_SCALE multiplies how many there are, and TEST_SEED=random picks new ones."""
+    count = round(usual * float(os.environ.get("MODEL_SCALE", 1)))
+    # Each of pytest's processes must collect the same tests.
+    first = int(os.environ.get("PYTEST_XDIST_TESTRUNUID", "")[:6] or os.urandom(3).hex(), 16)
+    return range(first, first + count) if os.environ.get("TEST_SEED") == "random" else range(count)

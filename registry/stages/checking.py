@@ -8,7 +8,7 @@ from registry.base.errors import QueryError, suggest
 from registry.define.mapping import MapCall
 from registry.inputs.signature import check_names
 from registry.query.reduce import ParsedQuery
-from registry.query.rewrite.syntax import CLOCKS, function_name, walk
+from registry.query.rewrite.syntax import CLOCKS, clocks_in, draws_sample, written_columns
 from registry.query.session import Session
 from registry.stages.rows import parsed
 from registry.store.format.stages import Recipe
@@ -33,7 +33,7 @@ def check_queries(call: MapCall, recipe: Recipe, store: Store, config: Config) -
         for reading in readings.values():
             _check_repeatable(session, reading)
     if not recipe.group_by and (queries := [readings[axis.query] for axis in recipe.axes if axis.query]):
-        columns = [name for reading in queries for name in _written_columns(reading)]
+        columns = [name for reading in queries for name in written_columns(reading.tree)]
         # DuckDB spells a column as its table does, however the query does.
         spelled = {name.lower(): name for name in call.signature.keywords}
         named = (name if name in spelled.values() else spelled.get(name.lower(), name) for name in columns if name)
@@ -42,26 +42,14 @@ def check_queries(call: MapCall, recipe: Recipe, store: Store, config: Config) -
             call.signature.check(call.version.call, names, is_open=not all(columns))
 
 
-def _written_columns(query: ParsedQuery) -> list[str]:
-    """The names of its columns as far as its text tells. An empty one stands for any number of others."""
-    names = []
-    for column in (query.tree or {}).get("select_list", [{}]):
-        is_several = any(node.get("class") == "STAR" or function_name(node) == "unnest" for node in walk(column))
-        path = column.get("column_names", ())
-        name = "" if is_several else column.get("alias") or (path[0] if len(path) == 1 else "")
-        names.append("" if name in names else name)
-    return names
-
-
 def _check_repeatable(session: Session, query: ParsedQuery) -> None:
-    for node in walk(query.tree):
-        if node.get("sample"):
-            raise QueryError(
-                f"The query draws a sample, which would differ from run to run. {_ONLY_MAPS} "
-                "Pick rows by value, as in ORDER BY md5(gene) LIMIT 10, or call select on a sample() of the jobs."
-            )
-        if len(path := node.get("column_names", ())) == 1 and path[0].lower() in CLOCKS:
-            raise QueryError(f"The query uses {path[0]}. {_ONLY_MAPS} Write the date out.")
+    if draws_sample(query.tree):
+        raise QueryError(
+            f"The query draws a sample, which would differ from run to run. {_ONLY_MAPS} "
+            "Pick rows by value, as in ORDER BY md5(gene) LIMIT 10, or call select on a sample() of the jobs."
+        )
+    for clock in clocks_in(query.tree):
+        raise QueryError(f"The query uses {clock}. {_ONLY_MAPS} Write the date out.")
     if query.functions:
         known = session.rows(
             "SELECT DISTINCT function_name, function_type, stability, macro_definition FROM duckdb_functions()"

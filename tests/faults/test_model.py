@@ -19,7 +19,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import configure, until, worker_processes
+from support import configure, model_seeds, until, worker_processes
 
 from registry import Registry
 
@@ -188,7 +188,7 @@ class Study(RuleBasedStateMachine):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.filterwarnings("ignore:This covers the whole registry", "ignore:.*running already")
-@pytest.mark.parametrize("number", range(int(os.environ.get("MODEL_EXAMPLES", 30)) // 5))
+@pytest.mark.parametrize("number", model_seeds(6))
 def test_the_registry_behaves_as_a_dict(number):
     """Five examples for each number, so that they spread over the cores."""
     configure("launch_limit = 99")

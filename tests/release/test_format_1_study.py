@@ -1,4 +1,4 @@
-"""A whole study that release 1 began, with its script. Neither they nor these values change."""
+"""A whole study in format 1, with its script. Neither they nor these values change."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from support import counts, files_in, run_python, run_script
 
 from registry import Registry
 
-pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code was frozen by Python 3.11")
+frozen_here = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its code was frozen by Python 3.11")
 
 
 @pytest.fixture(autouse=True)
@@ -62,9 +62,14 @@ def test_it_opens_whole_and_unchanged():
     check_plain_values(reg)
     assert reg.verify().ok
     assert files_in("stored") == before
+
+
+@frozen_here
+def test_its_objects_load_without_the_script():
     assert check_objects() == [100, 101, 102]
 
 
+@frozen_here
 def test_its_frozen_code_finishes_it_without_the_script():
     Path("study.py").unlink()
     reg = Registry("stored")
@@ -74,6 +79,7 @@ def test_its_frozen_code_finishes_it_without_the_script():
     assert check_objects() == [100, 101, 102, 103, 104, 105]
 
 
+@frozen_here
 def test_its_script_finishes_it_and_then_recomputes_nothing():
     for _ in range(2):
         assert run_python("study.py", "stored").stderr == ""
@@ -83,6 +89,7 @@ def test_its_script_finishes_it_and_then_recomputes_nothing():
     check_plain_values(reg)
 
 
+@frozen_here
 def test_its_jobs_give_the_same_values_again():
     reg = Registry("stored")
     draws = list(reg["draw"].results())

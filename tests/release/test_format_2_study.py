@@ -1,4 +1,4 @@
-"""A study that uses all that release 2 added, with its script. Neither they nor these values change."""
+"""A study that uses all that format 2 added, with its script. Neither they nor these values change."""
 
 import json
 import shutil

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from faults.kit import kill, workers_end
-from support import configure, worker_processes
+from support import configure, model_seeds, worker_processes
 
 from registry import IncompleteError, Registry, groups
 
@@ -197,7 +197,7 @@ UPSETS = ("fail", "submit", "cancel", "kill", "tidy", "copy")
 
 
 @pytest.mark.filterwarnings("ignore:This covers the whole registry")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MODEL_EXAMPLES", 4))))
+@pytest.mark.parametrize("seed", model_seeds(4))
 def test_every_answer_equals_a_plain_recomputation(seed):
     configure("launch_limit = 99")
     study = Study(seed)

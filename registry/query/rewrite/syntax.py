@@ -127,3 +127,23 @@ def function_name(node: Node) -> str:
 
 def arguments_of(call: Node) -> list[Node]:
     return [argument["expression"] for argument in call["arguments"]]
+
+
+def written_columns(query: Node | None) -> list[str]:
+    """The names of its columns as far as its text tells. An empty one stands for any number of others."""
+    names = []
+    for column in (query or {}).get("select_list", [{}]):
+        path = column.get("column_names", ())
+        name = column.get("alias") or (path[0] if len(path) == 1 else "")
+        is_several = any(node.get("class") == "STAR" or function_name(node) == "unnest" for node in walk(column))
+        names.append("" if is_several or name in names else name)
+    return names
+
+
+def draws_sample(query: Node | None) -> bool:
+    return any(node.get("sample") for node in walk(query))
+
+
+def clocks_in(query: Node | None) -> list[str]:
+    paths = (node.get("column_names", ()) for node in walk(query))
+    return [path[0] for path in paths if len(path) == 1 and path[0].lower() in CLOCKS]

@@ -16,7 +16,7 @@ from registry.store.format.records import ERROR_COLUMNS, EXCEPTION, WARNINGS
 from registry.values import arrays
 from registry.values.cells import ATOMS, CellWriter
 from registry.values.results import ResultWriter
-from registry.worker.child.bursts import peak_memory
+from registry.worker.child.recycling import peak_memory
 from registry.worker.messages import Channel, Failure, Outcomes
 
 LOG, ATTEMPTS = "job_log", "job_attempts"

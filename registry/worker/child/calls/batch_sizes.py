@@ -9,7 +9,7 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 
-from registry.worker.child.bursts import peak_memory
+from registry.worker.child.recycling import peak_memory
 from registry.worker.messages import Setup
 from registry.worker.shared_memory import BATCH_DIED, BATCH_SLOTS, SharedMemory
 
