@@ -11,6 +11,7 @@ from ._request import Resources
 from ._script import clock, directive_value, time_in
 from ._script_scheduler import ScriptScheduler
 
+_DELETED = re.compile(r"(?: and terminated(?: by \S+)?|^Subjob terminated)$")  # PBS's words for qdel; Torque has none
 _ENDED = "Unknown (Job|Array) Id|Job has finished|Request invalid for state of job"
 
 
@@ -18,6 +19,7 @@ class PBSFamily(ScriptScheduler):
     _submit_command = ("qsub",)
     _directive = "#PBS"
     _reply_lost = "timed? ?out|End of File|Premature end of message|Communication failure|Connection reset"
+    _waiting_flags = r"-W\s*depend=VALUE|-a\s+VALUE|-h"
     _array_flag: ClassVar[str]
     _causes: ClassVar[dict[str, str]]  # by exit status
 
@@ -88,7 +90,7 @@ class PBSFamily(ScriptScheduler):
             return WorkerState("queued", comment)
         if state in ("F", "X", "C"):
             status = fields.get("Exit_status") or fields.get("exit_status", "")
-            was_deleted = comment.endswith(" and terminated")  # PBS's words for qdel; Torque has none
+            was_deleted = _DELETED.search(comment)
             parts = [
                 self._causes.get(status, "cancelled" if was_deleted else ""),
                 status and f"exit status {status}",

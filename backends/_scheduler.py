@@ -75,6 +75,7 @@ class Scheduler(Backend):
 
     def script(self, command: Sequence[str], count: int, *, name: str, resources: Resources) -> str:
         resources = checked_request(command, count, name, resources)
+        count = _jobs_for(count, resources)
         size = self._array_size or (self._site_array_size() if count > 1 else None) or count
         offsets = range(0, count, size)
         return "\n".join(self._render(command, name, resources, at, min(size, count - at)) for at in offsets)
@@ -93,7 +94,7 @@ class Scheduler(Backend):
         variables = {**self._environment(resources), **(environment or {})}
         earlier = self._jobs_now(name)
         ids = Started()
-        room = count
+        room = count = _jobs_for(count, resources)
         while len(ids) < count:
             size = min(count - len(ids), room, self._array_size or count)
             try:
@@ -122,7 +123,7 @@ class Scheduler(Backend):
                     "`batchreg submit --dry-run` shows the job script."
                 )
         self._expect(name, ids)
-        return ids
+        return Started((id_ for id_ in ids for _ in range(resources.get("nodes", 1))), ids.refusal)
 
     def poll(self, name: str) -> dict[str, WorkerState]:
         check_name(name)
@@ -203,3 +204,7 @@ class Scheduler(Backend):
         return RegistryError(
             f"{self._title} gave no answer: {evidence}. Running workers don't need it; try again later."
         )
+
+
+def _jobs_for(workers: int, resources: Resources) -> int:
+    return -(-workers // int(resources.get("nodes", 1)))

@@ -2,16 +2,19 @@
 
 import math
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from registry.base.errors import RegistryError
+from registry.base.errors import QuotaReached, RegistryError
 
 from . import _script
 from ._environment import keeping_ours
 from ._request import Resources, Variables, check_name, checked_request
 from ._scheduler import Scheduler
+
+_VALUE = r"""(?:"[^"]*"|'[^']*'|\S)+"""
 
 
 class ScriptScheduler(Scheduler):
@@ -21,6 +24,8 @@ class ScriptScheduler(Scheduler):
     _first_index: ClassVar[int] = 1
     _reserved_flags: ClassVar[frozenset[str]]  # those that would hide the jobs from `poll`, or block `start`
     _output_flags: ClassVar[frozenset[str]] = frozenset({"-o"})
+    _quota_reached: ClassVar[str] = ""  # if a refusal that says `_queue_full` may also mean something else
+    _waiting_flags: ClassVar[str]  # a pattern for those that make a job wait, with their values
     _no_output: ClassVar[str] = "-o /dev/null"
 
     def __init__(self, *, max_array_size: int | None = None, template: str | os.PathLike[str] | None = None) -> None:
@@ -50,6 +55,9 @@ class ScriptScheduler(Scheduler):
         # With exec, the scheduler's signals reach the worker instead of killing a shell.
         return [f"exec {command}"]
 
+    def _worker_lines(self, command: str, resources: Resources) -> list[str]:
+        return self._last_lines(command)
+
     def start_after(
         self,
         command: Sequence[str],
@@ -74,11 +82,18 @@ class ScriptScheduler(Scheduler):
             if job := self._accepted(reply, name, earlier):
                 self._expect(name, [job])
                 return job
+            if reply.says(self._quota_reached or self._queue_full):
+                raise QuotaReached(f"{self._title} takes no more jobs of yours: {reply}")
             # Most schedulers refuse to wait for a job that has just ended.
             remaining = awaited & self._live_jobs(after)
             if remaining == awaited:
                 raise RegistryError(f"{self._title} did not take the job that was to follow the workers: {reply}")
             awaited = remaining
+
+    def _without_waits(self, resources: Resources) -> dict[str, Any]:
+        waits = re.compile(rf"(?<!\S)(?:{self._waiting_flags})(?!\S)".replace("VALUE", _VALUE))
+        lines = (waits.sub("", line).strip() for line in _script.extra_lines(resources.get("extra", ())))
+        return {**resources, "extra": list(filter(None, lines))} if "extra" in resources else dict(resources)
 
     def _ids(self, job: str, size: int) -> list[str]:
         return [job] if size == 1 else [self._element(job, self._first_index + i) for i in range(size)]
@@ -95,7 +110,7 @@ class ScriptScheduler(Scheduler):
         cores = resources.get("cpus") or f"${{{self._cores_variable}:-1}}"
         body = [
             f"export BATCHREG_INDEX={index} BATCHREG_CORES={cores}",
-            *self._last_lines(_script.shell_words(command)),
+            *self._worker_lines(_script.shell_words(command), resources),
         ]
         return self._fill(name, resources, self._flags(name, size, resources), body)
 

@@ -1,25 +1,31 @@
 """HTCondor, in a pool whose nodes share a file system."""
 
+import base64
 import json
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from registry.base.backend import WorkerState
 
-from ._request import Resources
+from ._commands import Reply
+from ._request import Resources, Variables
 from ._scheduler import Scheduler
 from ._script import mebibytes
 
 _IDLE, _RUNNING, _REMOVED, _COMPLETED, _HELD = range(1, 6)  # JobStatus
 _ATTRIBUTES = (
-    "ClusterId,ProcId,JobStatus,HoldReason,HoldReasonCode,LastHoldReason,LastHoldReasonCode,RemoveReason,"
-    "LastRejMatchReason,ExitCode,ExitSignal"
+    "ClusterId,ProcId,JobStatus,HoldReason,HoldReasonCode,HoldReasonSubCode,LastHoldReason,LastHoldReasonCode,"
+    "LastHoldReasonSubCode,RemoveReason,LastRejMatchReason,ExitCode,ExitSignal"
 )
 # HTCondor holds a job that passes a limit, and keeps it for ever. For us that worker has ended, so it is removed.
 _LIMITS = {34: "memory", 46: "walltime", 47: "walltime"}  # by HoldReasonCode
-_OVER_A_LIMIT = " || ".join([*(f"HoldReasonCode == {code}" for code in _LIMITS), 'regexp("memory", HoldReason, "i")'])
+_DISK = 104  # the HoldReasonSubCode by which code 34 means the disk
+_OVER_A_LIMIT = f"({' || '.join(f'HoldReasonCode == {code}' for code in _LIMITS)}) && HoldReasonSubCode =!= {_DISK}"
+_WAITS = re.compile(r"\s*(hold|deferral_time|deferral_window|deferral_prep_time)\s*=", re.IGNORECASE)
+_CARRIED = "BATCHREG_CARRIED"  # `getenv` drops values with line breaks, such as the function `module`
 # HTCondor sets these to the job's cores, which would give all of them to each of a worker's processes.
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _ENDED = "not found|Couldn't find/remove all jobs|There are no jobs in the queue|already marked for removal"
@@ -53,13 +59,20 @@ class HTCondor(Scheduler):
             "want_graceful_removal": "true",
             "periodic_remove": f"JobStatus == {_HELD} && ({_OVER_A_LIMIT})",
             "request_cpus": cpus,
-            "request_memory": mebibytes(resources.get("memory", 0)),
+            "request_memory": f"{mebibytes(resources.get('memory', 1 << 30))}MB",  # or some pools give a hard 128 MB
             "request_gpus": resources.get("gpus"),
             "allowed_job_duration": resources.get("walltime"),
             "accounting_group": _account(resources.get("account", "")),
         }
         lines = [f"{key} = {value}" for key, value in settings.items() if value]
         return "\n".join([*lines, *map(_checked_line, resources.get("extra", ())), f"queue {size}\n"])
+
+    def _submit(self, script: str, environment: Variables) -> Reply:
+        broken = shlex.join(f"{name}={value}" for name, value in environment.items() if re.search(r"[\r\n]", value))
+        return super()._submit(script, {**environment, _CARRIED: base64.b64encode(os.fsencode(broken)).decode()})
+
+    def _without_waits(self, resources: Resources) -> dict[str, Any]:
+        return {**resources, "extra": [line for line in resources.get("extra", ()) if not _WAITS.match(line)]}
 
     def _job_in(self, output: str) -> str | None:
         found = re.search(r"^(\d+)\.\d+ - \d+\.\d+\s*$", output, re.MULTILINE)
@@ -72,7 +85,15 @@ class HTCondor(Scheduler):
         return id_.partition(".")[0]
 
     def _list(self, name: str) -> dict[str, WorkerState]:
-        return self._workers(name, "condor_q")
+        return self._not_yet_made(name) | self._workers(name, "condor_q")
+
+    def _not_yet_made(self, name: str) -> dict[str, WorkerState]:
+        """Under `max_materialize`, the queue has only a factory for the jobs that are still to come."""
+        attributes = ("ClusterId", "JobMaterializeNextProcId", "TotalSubmitProcs")
+        listing = self._ask("condor_q", "-factory", "-constraint", f'JobBatchName =?= "{name}"', "-af", *attributes)
+        waiting = WorkerState("queued", "max_materialize holds it back")
+        factories = re.findall(r"^(\d+) (\d+) (\d+)$", listing, re.MULTILINE)
+        return {f"{job}.{index}": waiting for job, made, total in factories for index in range(int(made), int(total))}
 
     def _history(self, name: str) -> dict[str, WorkerState]:
         # The newest records come first, and a large pool has millions.
@@ -92,12 +113,14 @@ class HTCondor(Scheduler):
 
 
 def _arguments(command: Sequence[str], offset: int, cpus: int) -> str:
-    """For bash, in HTCondor's quoting: one word in single quotes, in which a single quote is doubled."""
+    """For bash, in HTCondor's quoting: one word in single quotes, in which each quote is doubled."""
     script = f"declare -xi BATCHREG_INDEX=$(Process)+{offset} BATCHREG_CORES={cpus}; "
     if unset := [name for name in _THREAD_LIMITS if name not in os.environ]:
         script += f"unset {' '.join(unset)}; "
-    script += f"exec {' '.join(map(_one_line_word, command))}"
-    return "\"-c '" + script.replace("'", "''") + "'\""
+    # Backquotes, since HTCondor takes $(...) for a macro. Bash can't export a function's variable, but env can.
+    script += f'eval "set -- `printf %s "${_CARRIED}" | base64 -d`"; unset {_CARRIED}; '
+    script += f'exec env "$@" {" ".join(map(_one_line_word, command))}'
+    return "\"-c '" + script.replace("'", "''").replace('"', '""') + "'\""
 
 
 def _one_line_word(word: str) -> str:
@@ -124,14 +147,13 @@ def _checked_line(line: str) -> str:
 
 def _state(job: dict[str, Any]) -> WorkerState:
     status, removal = job.get("JobStatus"), job.get("RemoveReason") or ""
-    if status == _REMOVED and "condor_rm" in removal:
+    if status == _REMOVED and ("condor_rm" in removal or "(by user" in removal):
         return WorkerState("gone", f"cancelled: {removal}")
     if status in (_HELD, _REMOVED):
         hold = job.get("HoldReason") or job.get("LastHoldReason") or ""
         code = job.get("HoldReasonCode") or job.get("LastHoldReasonCode") or 0
-        limit = _LIMITS.get(code)
-        if not limit and "memory" in hold.lower():
-            limit = "memory"
+        subcode = job.get("HoldReasonSubCode") or job.get("LastHoldReasonSubCode")
+        limit = None if subcode == _DISK else _LIMITS.get(code)
         if limit:
             return WorkerState("gone", f"{limit}: {hold}")
         return WorkerState("held", hold) if status == _HELD else WorkerState("gone", removal)

@@ -32,6 +32,7 @@ class LSF(ScriptScheduler):
     _index_variable = "LSB_JOBINDEX"
     _cores_variable = "LSB_DJOB_NUMPROC"
     _reserved_flags = frozenset({"-J", "-K", "-I", "-Is", "-Ip"})
+    _waiting_flags = r"-[wb]\s+VALUE|-H|-ti"
     _output_flags = frozenset({"-o", "-oo"})
     _array_too_large = "array index too large"
     _queue_full = "Pending job threshold reached"

@@ -26,6 +26,7 @@ class SGE(ScriptScheduler):
     _index_variable = "SGE_TASK_ID"
     _cores_variable = "NSLOTS"
     _reserved_flags = frozenset({"-N", "-t", "-sync"})
+    _waiting_flags = r"-(?:hold_jid|hold_jid_ad|a)\s+VALUE|-h"
     _array_too_large = r"more than \d+ tasks"
     _queue_full = r"only \d+ jobs are allowed|jobs are allowed per"
     _reply_lost = "failed receiving gdi|timeout|timed out|got read error"

@@ -50,6 +50,9 @@ class Slurm(ScriptScheduler):
     _reserved_flags = frozenset({"-J", "--job-name", "-a", "--array", "-W", "--wait", "-M", "--clusters", "--wrap"})
     _output_flags = frozenset({"-o", "--output"})
     _no_output = "--output=/dev/null"
+    _waiting_flags = r"--(?:dependency|begin)(?:=|\s+)VALUE|-[db]\s*VALUE|--hold|-H"
+    _takes_nodes = True
+    _quota_reached = "SubmitJob|MaxJobCount limit reached|temporarily unable to accept job|job queue full"
     _array_too_large = "Invalid job array specification"
     _keeps_retrying = "temporarily unable to accept job|job queue full"  # the second from Slurm 26.05.2 on
     _queue_full = (
@@ -66,13 +69,16 @@ class Slurm(ScriptScheduler):
             self._kill([f"--user={user()}", f"--name={name}"])
 
     def _flags(self, name: str, size: int, resources: Resources) -> list[str]:
-        flags = [f"--job-name={name}", "--nodes=1", "--ntasks=1", "--export=ALL", "--open-mode=append"]
+        nodes = resources.get("nodes", 1)
+        flags = [f"--job-name={name}", f"--nodes={nodes}", f"--ntasks={nodes}", "--export=ALL", "--open-mode=append"]
+        if nodes > 1:
+            flags += ["--ntasks-per-node=1", "--no-kill"]
         if size > 1:
             flags.append(f"--array=0-{size - 1}")
         if walltime := resources.get("walltime"):
             flags.append(f"--time={clock(walltime)}")
             if walltime >= _WARNED_FROM:
-                flags.append("--signal=B:USR1@60")
+                flags.append("--signal=USR1@60" if nodes > 1 else "--signal=B:USR1@60")
         if "memory" in resources:
             flags.append(f"--mem={mebibytes(resources['memory'])}M")
         if "cpus" in resources:
@@ -83,6 +89,30 @@ class Slurm(ScriptScheduler):
             if key in resources:
                 flags.append(f"{flag}={directive_value(key, resources[key])}")
         return flags
+
+    def _worker_lines(self, command: str, resources: Resources) -> list[str]:
+        own, nodes = "export BATCHREG_OWN_JOB=1", resources.get("nodes", 1)
+        if nodes == 1:
+            return [own, *self._last_lines(command)]
+        # With these flags, neither a task that ends nor a node that dies ends any other.
+        srun = "srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --mpi=none --cpu-bind=none"
+        if "cpus" in resources:
+            srun += f" --cpus-per-task={resources['cpus']}"
+        numbered = f'export BATCHREG_INDEX=$((BATCHREG_INDEX * {nodes} + SLURM_PROCID)); exec "$@"'
+        return [own, *self._last_lines(f"{srun} /bin/bash -c '{numbered}' bash {command}")]
+
+    def _has_minimum_size(self, job: str) -> bool:
+        """Without DenyOnLimit, Slurm takes a job below the minimum of a QOS, and says so only when its turn comes."""
+        try:
+            listing = self._ask("sacctmgr", "-nP", "show", "qos", "format=Name,MinTRES", timeout=self._patience)
+            with_minimum = set(re.findall(r"^([^|\n]+)\|.+$", listing, re.MULTILINE))
+            if not with_minimum:
+                return False
+            own, _, partitions = self._ask("squeue", "-h", f"--jobs={job}", "--format=%q|%P").strip().partition("|")
+            described = [self._ask("scontrol", "show", "partition", each) for each in partitions.split(",")]
+        except RegistryError:  # as without accounting, where there is no QOS
+            return False
+        return not with_minimum.isdisjoint([own, *re.findall(r"\sQoS=(\S+)", "".join(described))])
 
     def _dependency_flag(self, jobs: Sequence[str]) -> str:
         return f"--dependency=afterany:{':'.join(jobs)}"

@@ -46,6 +46,7 @@ class Backend(ABC):
 
     # The underscored members are for the built-in backends, and are not public.
     _is_local: ClassVar[bool] = False  # a poll is cheap, and its "gone" is proof
+    _takes_nodes: ClassVar[bool] = False  # it can give one job many nodes, whose workers then share an id
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -99,6 +100,14 @@ class Backend(ABC):
     @abstractmethod
     def cancel(self, name: str, ids: Sequence[str] | None = None) -> None:
         """End the workers started under `name`: those with these ids, or all."""
+
+    def _without_waits(self, resources: Mapping[str, Any]) -> dict[str, Any]:
+        """Less the flags in `extra` that make a job wait: for another job, for a time, or to be released."""
+        return dict(resources)
+
+    def _has_minimum_size(self, job: str) -> bool:
+        """Whether this queued job is under a rule by which a small one would never start."""
+        return False
 
     def _default_workers(self, resources: Mapping[str, Any]) -> int | None:
         """How many workers run when the user names no number. None is one for each chunk."""

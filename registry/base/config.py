@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from registry.base.errors import RegistryError, suggest, warn
+from registry.base.process import is_our_user
 from registry.base.resources import parse_resources
 from registry.base.units import to_bytes, to_count, to_flag, to_seconds
 
@@ -47,7 +48,7 @@ def _find() -> Path | None:
             owners = {path.lstat().st_uid, path.stat().st_uid}
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             continue
-        if owners <= {0, os.geteuid()}:
+        if all(is_our_user(owner, str(folder)) for owner in owners):
             return path
         warn(f"Skipped {path}: another user owns it, and it could hold shell lines. Make your own copy to use it.")
     return None

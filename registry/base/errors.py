@@ -67,6 +67,10 @@ class UncertainStart(RegistryError):
     """A scheduler may or may not have accepted a submission. Only a later poll can tell."""
 
 
+class QuotaReached(RegistryError):
+    """A scheduler takes no more jobs of this user until some have ended."""
+
+
 class QueryError(RegistryError, ValueError):
     """SQL that can't be run: a wrong argument, or one that these results can't answer."""
 

@@ -142,3 +142,14 @@ def _ps(pid: int, fields: str) -> str:
     command = ["ps", "-p", str(pid), *(word for field in fields.split(",") for word in ("-o", field))]
     environment = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
     return subprocess.run(command, capture_output=True, text=True, env=environment, check=False).stdout.strip()
+
+
+def is_our_user(owner: int, folder: str) -> bool:
+    """Whether a file of this owner in this folder is ours, or root's. NFS may show our own files as another's."""
+    if owner in (0, os.geteuid()):
+        return True
+    import tempfile
+
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder, prefix="registry.json.", suffix=".tmp") as probe:
+        return os.fstat(probe.fileno()).st_uid == owner
+    return False

@@ -9,7 +9,7 @@ from registry.base.errors import suggest
 from registry.base.units import to_bytes, to_count, to_seconds
 
 LADDERS = ("memory", "walltime")
-KEYS = ("walltime", "memory", "cpus", "gpus", "processes", "queue", "account", "setup", "extra")
+KEYS = ("walltime", "memory", "cpus", "gpus", "processes", "nodes", "queue", "account", "setup", "extra")
 
 
 def parse_resources(given: Any) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def _parse(key: str, value: Any) -> Any:
         if not ladder or ladder != sorted(ladder):
             raise ValueError(f"The ladder for {key} must have steps, from small to large, not {value!r}")
         return ladder
-    if key in ("cpus", "gpus", "processes"):
+    if key in ("cpus", "gpus", "processes", "nodes"):
         return to_count(value, key, minimum=0 if key == "gpus" else 1)
     texts = value if isinstance(value, list | tuple) and key in ("setup", "extra") else [value]
     if not all(isinstance(text, str) for text in texts):

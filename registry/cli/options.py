@@ -25,6 +25,7 @@ _RESOURCES: dict[str, dict[str, Any]] = {
     "cpus": {"metavar": "N", "type": int, "help": "For each worker."},
     "gpus": {"metavar": "N", "type": int, "help": "For each worker."},
     "processes": {"metavar": "N", "type": int, "help": "Calls side by side in each worker."},
+    "nodes": {"metavar": "N", "type": int, "help": "Workers in each Slurm job, one on each node."},
     "queue": {"metavar": "NAME", "help": "The scheduler's queue or partition."},
     "account": {"metavar": "NAME", "help": "The account to charge."},
     "setup": {"metavar": "LINE", "multiple": True, "help": "A shell line to run before a worker. Repeatable."},

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from registry.base import secrets
 from registry.base.backend import Backend, describe_backend, restore_backend, start_workers
 from registry.base.environment import STORAGE_OPTIONS
 from registry.base.errors import RegistryError, UncertainStart
+from registry.base.process import is_our_user
 from registry.base.resources import at_levels
 from registry.base.revealing import reveal, revealing_line
 from registry.freezing.describe.origins import PYTHON
@@ -63,15 +63,8 @@ def check_owner(store: Store, key: str) -> None:
     """The scheduler would show us nothing of another user's, and their settings could name a command to run."""
     if folder := store.files.folder:
         owner = os.stat(store.files.where(layout.run(key))).st_uid
-        if owner not in (0, os.geteuid()) and owner != _owner_of_new_files(folder):
+        if not is_our_user(owner, folder):
             raise RegistryError(f"user {owner} submitted these jobs, and only they can ask about the workers")
-
-
-def _owner_of_new_files(folder: str) -> int | None:
-    """NFS that squashes or maps users shows our own files as another's."""
-    with suppress(OSError), tempfile.TemporaryFile(dir=folder, prefix=f"{layout.MARKER}.", suffix=".tmp") as probe:
-        return os.fstat(probe.fileno()).st_uid
-    return None
 
 
 def shell_command(lines: list[str]) -> list[str]:
@@ -158,13 +151,16 @@ def is_starting(submission_id: str, launch: Launch) -> bool:
 
 def start(store: Store, submission: Submission, commit: int) -> Launch:
     """Hand a submission's last launch to the backend. Returns it with the workers' ids."""
-    launch = submission.launches[-1]
+    launch, backend = submission.launches[-1], backend_of(store, submission)
+    resources = at_levels(submission.options.resources, launch.resource_levels)
+    if len(submission.launches) > 1 and "extra" in resources and store.files.list(layout.beats(submission.id)):
+        resources = backend._without_waits(resources)  # a worker has begun, so what they were to wait for has come
     started = start_workers(
-        backend_of(store, submission),
+        backend,
         worker_command(store, submission, commit),
         launch.count,
         name=submission.name,
-        resources=reveal(at_levels(submission.options.resources, launch.resource_levels)),
+        resources=reveal(resources),
         environment=environment_for(store),
     )
     return replace(launch, ids=list(started), refusal=secrets.hide(started.refusal))

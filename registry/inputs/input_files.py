@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
+from registry.base.clocks import await_file_tick
 from registry.store.storage.files import side_by_side
 
 _AT_ONCE = 16  # paths for each turn of a thread
@@ -22,20 +23,26 @@ _EMPTY_FOLDER = ((b".", 0, 0, b""),)
 def find_changes(paths: Sequence[bytes], before: Mapping[bytes, Found], folder: bytes) -> dict[bytes, Found]:
     """What each path holds now, for those where that is not as `before` has it. Only those files are read."""
 
-    def look_at(some: Sequence[bytes]) -> list[tuple[bytes, Found]]:
-        changes = []
+    def place(path: bytes) -> bytes:
+        return os.path.join(folder, path) if folder else path
+
+    def look_at(some: Sequence[bytes]) -> list[tuple[bytes, os.stat_result]]:
+        touched = []
         for path in some:
-            place = os.path.join(folder, path) if folder else path
-            facts, known = os.stat(place), before.get(path, ())
-            if len(known) == 1 and known[0][:3] == (b"", facts.st_size, facts.st_mtime_ns):
-                continue
-            if (found := _examine(place, facts, known)) != known:
-                changes.append((path, found))
-        return changes
+            facts, known = os.stat(place(path)), before.get(path, ())
+            if len(known) != 1 or known[0][:3] != (b"", facts.st_size, facts.st_mtime_ns):
+                touched.append((path, facts))
+        return touched
+
+    def examine(entry: tuple[bytes, os.stat_result]) -> tuple[bytes, Found]:
+        path, facts = entry
+        return path, _examine(place(path), facts, seen_at, before.get(path, ()))
 
     try:
         turns = (paths[start : start + _AT_ONCE] for start in range(0, len(paths), _AT_ONCE))
-        return dict(chain.from_iterable(side_by_side(look_at, turns)))
+        touched = list(chain.from_iterable(side_by_side(look_at, turns)))
+        seen_at = time.monotonic()
+        return {path: found for path, found in side_by_side(examine, touched) if found != before.get(path, ())}
     except OSError as error:
         raise type(error)(
             f"The tracked file {os.fsdecode(error.filename or '')!r} can't be read from {os.getcwd()}: "
@@ -52,15 +59,18 @@ def first_difference(path: bytes, old: Found, new: Found) -> bytes | None:
     return os.path.join(path, name) if name else path
 
 
-def _examine(path: bytes, facts: os.stat_result, known: Found) -> Found:
+def _examine(path: bytes, facts: os.stat_result, seen_at: float, known: Found) -> Found:
+    entries = list(_files_in(path, b"", facts, ()))
+    if stat.S_ISDIR(facts.st_mode):
+        seen_at = time.monotonic()
     digests = {each[:3]: each[3] for each in known}
 
     def examine(entry: tuple[bytes, os.stat_result]) -> FileFacts:
         name, facts = entry
         key = (name, facts.st_size, facts.st_mtime_ns)
-        return (*key, digests.get(key) or _digest(os.path.join(path, name) if name else path, facts))
+        return (*key, digests.get(key) or _digest(os.path.join(path, name) if name else path, facts, seen_at))
 
-    return tuple(side_by_side(examine, _files_in(path, b"", facts, ()))) or _EMPTY_FOLDER
+    return tuple(side_by_side(examine, entries)) or _EMPTY_FOLDER
 
 
 def _files_in(
@@ -82,12 +92,9 @@ def _stat_inside(root: bytes, name: bytes) -> os.stat_result:
         return os.lstat(os.path.join(root, name))
 
 
-def _digest(path: bytes, facts: os.stat_result) -> bytes:
+def _digest(path: bytes, facts: os.stat_result, seen_at: float) -> bytes:
     if not stat.S_ISREG(facts.st_mode):  # reading a pipe would block, and take its data from the call
         return b"special"
-    # An edit within the same tick of the file system's clock would leave the time as it is. So let that tick pass.
-    tick = 0.02 if facts.st_mtime_ns % 10**9 else 2
-    if 0 < (left := facts.st_mtime + tick - time.time()) <= tick:
-        time.sleep(left)
+    await_file_tick(facts.st_mtime_ns, seen_at)  # or an edit within that tick would leave the time as it is
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()[:16]

@@ -1,12 +1,12 @@
 """`clean`: the only thing that deletes files."""
 
+import math
 import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from registry.base.errors import DamageError
 from registry.base.units import show_bytes, show_count
 from registry.maintain.summary import Progress, Summary
 from registry.store.format import layout
@@ -14,7 +14,7 @@ from registry.store.format.commits import CleanCommit, SubmitCommit
 from registry.store.format.needed import paths_of
 from registry.store.log import list_log, parse_log
 from registry.store.snapshot import Snapshot
-from registry.store.storage.files import Entry, Files, side_by_side
+from registry.store.storage.files import Entry, Files, random_name, side_by_side
 from registry.store.store import Store
 
 _SUBMIT_SECONDS = 3600  # a run's folder is made a little before its submission is committed
@@ -23,14 +23,15 @@ _SUBMIT_SECONDS = 3600  # a run's folder is made a little before its submission 
 def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool = False) -> Summary:
     if not dry_run:
         store.check_writable("clean")
-    files, cutoff = store.files, time.time() - older_than
+    files = store.files
+    now = _storage_time(store)
+    cutoff = now - older_than
     # Listed first: whatever is committed after this is then either too young, or seen to be needed.
     listed = [entry for folder in layout.OWN_FOLDERS for entry in files.walk(folder) if layout.is_ours(entry.path)]
     old = [entry for entry in listed if entry.modified <= cutoff or not older_than]
-    begun = {_run_of(entry.path) for entry in listed if not _is_preparation(entry)}
 
     def decide(snapshot: Snapshot) -> tuple[CleanCommit | None, list[Entry]]:
-        is_needed = _needs(store, snapshot, cutoff, begun)
+        is_needed = _needs(store, snapshot, listed, now, cutoff if older_than else math.inf)
         doomed = [entry for entry in old if not is_needed(entry)]
         return CleanCommit(tuple(entry.path for entry in doomed)) if doomed and not dry_run else None, doomed
 
@@ -45,15 +46,29 @@ def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool 
     return Summary(text, len(doomed), size)
 
 
-def _needs(store: Store, snapshot: Snapshot, cutoff: float, begun: set[str]) -> Callable[[Entry], bool]:
-    """Whether a reader or worker that started since `cutoff` may want a file."""
+def _storage_time(store: Store) -> float:
+    """By the clock that gives files their times, which on a server may not be ours."""
+    if not store.is_writable:  # so this is a dry run
+        return time.time()
+    probe = f"{layout.commit(0)}.{random_name()}.tmp"
+    store.files.replace(probe, b"now\n")
+    try:
+        return next(entry.modified for entry in store.files.walk(layout.LOG) if entry.path == probe)
+    finally:
+        store.files.delete(probe)
+
+
+def _needs(
+    store: Store, snapshot: Snapshot, listed: list[Entry], storage_time: float, cutoff: float
+) -> Callable[[Entry], bool]:
+    """Whether a reader or worker that started since `cutoff` may want a file. All times are those of files."""
     log, now = store.log, snapshot.state
+    begun = {_run_of(entry.path) for entry in listed if not _is_preparation(entry)}
+    commit_times = {n: entry.modified for entry in listed for n in parse_log([entry.path.removeprefix("log/")])[0]}
+    last_listed = max(commit_times, default=0)
 
     def time_of(number: int) -> float:
-        try:
-            return log.commit_at(number).time
-        except DamageError:  # purged, so old
-            return 0.0
+        return storage_time if number > last_listed else commit_times.get(number, 0.0)  # one that was purged is old
 
     number = now.number
     if number and time_of(number) > cutoff:
@@ -65,7 +80,8 @@ def _needs(store: Store, snapshot: Snapshot, cutoff: float, begun: set[str]) -> 
     submitted = [commit.submission.id for commit in since if isinstance(commit, SubmitCommit)]
     runs = {*then.submissions, *submitted, *then.stewards, *now.stewards}
     # A worker stores a large value before the record that names it.
-    oldest_worker = min((submission.launches[0].time for submission in now.submissions.values()), default=None)
+    of_open_runs = (entry.modified for entry in listed if _run_of(entry.path) in now.submissions)
+    oldest_worker = min(of_open_runs, default=storage_time) if now.submissions else None
     checkpoints = list_log(store.files).checkpoints
     kept_checkpoint = max((each for each in checkpoints if each <= number), default=0)
 
@@ -79,7 +95,7 @@ def _needs(store: Store, snapshot: Snapshot, cutoff: float, begun: set[str]) -> 
         if folder == "objects" and oldest_worker is not None and entry.modified > oldest_worker - 60:
             return True
         run = _run_of(entry.path)
-        is_uncommitted = run not in begun and time.time() - entry.modified < _SUBMIT_SECONDS
+        is_uncommitted = run not in begun and storage_time - entry.modified < _SUBMIT_SECONDS
         return entry.path in paths or run in runs or bool(run and is_uncommitted)
 
     return is_needed
@@ -110,7 +126,7 @@ def _remove_empty_folders(files: Files, deleted: Iterable[Entry]) -> None:
         if names[0] in ("runs", "dirs"):
             folders |= {"/".join(names[:depth]) for depth in range(2 + (names[0] == "dirs"), len(names) + 1)}
         if run := _run_of(entry.path):
-            folders.add(layout.logs(run))
+            folders |= {layout.logs(run), layout.beats(run), layout.offers(run)}
     if files.folder:
         for folder in sorted(folders, reverse=True):
             with suppress(OSError):

@@ -22,7 +22,6 @@ from registry.define.versions import differences, is_same_code
 from registry.dispatch.stopping import stop_workers
 from registry.inputs.groups.grouping import Split
 from registry.inputs.input_files import Found, first_difference
-from registry.maintain.inventory import Holds, Item
 from registry.maintain.summary import Progress, Summary
 from registry.maintain.sync import by_target, rewrite
 from registry.store.arguments import GROUP, GROUP_DIGEST, ArgumentReader
@@ -254,7 +253,7 @@ class _Merger:
     def _bring_objects(self, commit: Commit) -> None:
         for path in paths_of(commit):
             if path.startswith("objects/") and path not in self._brought:
-                self._store.files.receive(path, Item(path, Holds.EXTRA, IdSet()).blocks(self._other.files), atomic=True)
+                self._store.objects.put(self._other.objects.get(path.removeprefix("objects/")))
                 self._brought.add(path)
 
     def add_results(self, placed: _Placed, advance: Callable[[int], object]) -> int:

@@ -115,7 +115,7 @@ class Log:
         self._lock = threading.RLock()
 
     def read(self) -> State:
-        """The latest state, for one file operation when nothing has changed."""
+        """The latest state, for one look at the log when nothing has changed."""
         return self._catch_up(is_checked=False)
 
     def recheck(self) -> State:
@@ -189,8 +189,7 @@ class Log:
             after = self._publish_in_format(state, commit)
             if after is not None:
                 return after, result
-            if self.read().number == state.number:
-                # NFS remembers that the file was not there. A listing makes it look again.
+            if self.read().number == state.number:  # a mount that caches more than NFS does by default
                 self._files.list(layout.LOG)
                 time.sleep(0.05)
 
@@ -215,8 +214,9 @@ class Log:
             check_exclusive_create(self._files)
         commit = replace(commit, time=time.time(), token=random_name())
         data = document(commit.to_json())
-        if secrets.MARK.encode() in data and "secrets" not in state.features:
-            data = document(replace(commit, features=(*commit.features, "secrets")).to_json())
+        needed = {*commit.needs(), *(["secrets"] if secrets.MARK.encode() in data else [])}
+        if new := needed - set(state.features):
+            data = document(replace(commit, features=tuple(sorted(new.union(commit.features)))).to_json())
         # As others will read it; and first, so that a commit which can't be applied is never published.
         commit = commit_from_json(state.number + 1, json.loads(data)["body"])
         after = commit.after(state)

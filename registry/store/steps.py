@@ -22,6 +22,7 @@ from registry.store.storage.files import Files, random_name
 
 OVERRUN_LIMIT = 2  # how often a call may outlast a worker before it fails
 
+_LASTING_ATTEMPT = 60  # seconds in calls, after which a death says little about the next call
 _PLANNED = 10**8  # the number of a chunk that was split off ends in that of its planned chunk
 _BLOCK_SIZES = range(4, 33)
 
@@ -66,7 +67,7 @@ class Step:
     maybe_started: IdSet = field(default=NO_IDS, metadata={"key": "spent"})
     crashes: dict[int, int] = field(default_factory=dict)  # by job
     overruns: dict[int, int] = field(default_factory=dict)  # by job: how often it outlasted a worker's wall time
-    # attempts in a row that died with nothing to show
+    # attempts in a row that died with little to show
     empty_attempts: int = field(default=0, metadata={"key": "barren"})
     advances: int = 0
     # the least that a worker must have
@@ -155,7 +156,9 @@ def fence(step: Step, buffer: Buffer, cause: str, *, is_dead: bool, run_once: bo
     if calling is not None and calling not in after.jobs | after.maybe_started:
         calling = None  # that call has finished
     has_results = result_file is not None or _has_settled(step)
-    if has_results and not step.is_suspect:
+    # Each attempt flushes early, so a few results may only be those in front of a call that kills workers.
+    has_lasted = _has_settled(step) or (result_file is not None and result_file.seconds >= _LASTING_ATTEMPT)
+    if has_lasted and not step.is_suspect:
         after = replace(after, empty_attempts=0)
     if run_once:
         return replace(after, advances=step.advances + (calling is not None))
@@ -163,7 +166,7 @@ def fence(step: Step, buffer: Buffer, cause: str, *, is_dead: bool, run_once: bo
     if cause == Cause.PREEMPTED or (is_out_of_time and (has_results or not may_overrun)):
         return after  # no call is to blame
     if calling is None:
-        return after if has_results else replace(after, empty_attempts=step.empty_attempts + 1)
+        return after if has_lasted else replace(after, empty_attempts=step.empty_attempts + 1)
     if is_out_of_time:
         return replace(after, overruns=_one_more(step.overruns, calling), advances=step.advances + 1)
     return replace(after, crashes=_one_more(step.crashes, calling), advances=step.advances + 1)

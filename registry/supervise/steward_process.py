@@ -11,11 +11,10 @@ import traceback
 from dataclasses import replace
 
 from registry.base.environment import storage_options
-from registry.base.errors import RegistryError, UncertainStart, fit_to_show
+from registry.base.errors import QuotaReached, RegistryError, UncertainStart, fit_to_show
 from registry.dispatch import launching
 from registry.dispatch.watch.health import Health, is_gone, is_waiting
 from registry.dispatch.watch.watching import Observation, Watch
-from registry.store.format import layout
 from registry.store.format.ids import IdSet
 from registry.store.format.submissions import Steward
 from registry.store.store import Store
@@ -23,7 +22,7 @@ from registry.supervise import stewards
 from registry.supervise.driver import Driver
 from registry.supervise.pacing import Pacer, nap
 
-_RECORD_PATIENCE = 20  # seconds for its record to be committed, and to show on NFS
+_RECORD_PATIENCE = 20  # seconds for its record to be committed
 _ACCOUNTING_LAG = 20  # for a scheduler to say whether a worker was cancelled
 _LONGEST_STAY = 30  # on a node, while there is nothing to do but wait
 
@@ -48,7 +47,6 @@ def _own_record(store: Store, key: str, token: str) -> Steward | None:
             return steward
         if waited > 2 and key not in state.submissions and not state.stages:  # it was dismissed before it began
             break
-        store.files.list(layout.LOG)
         time.sleep(0.02 + waited / 5)
     return None
 
@@ -105,9 +103,12 @@ def _hands_on(store: Store, steward: Steward, observation: Observation, launches
     crew = state.crew_of(state.submissions[steward.key])
     last, has_launched = crew.launches[-1], len(crew.launches) > launches
     is_refused = has_launched and last.ids == []
+    # A silence counts only while one process watches it, so a successor would have to begin again.
+    is_timing = bool(health and any(map(is_gone, health.active.values())))
+    longest_stay = max(_LONGEST_STAY, min(100, 1.1 * crew.options.lost_after)) if is_timing else _LONGEST_STAY
     if has_launched and last.ids:
         delay = 0.0
-    elif is_refused or stayed > _LONGEST_STAY or (health and _is_running_well(health)):
+    elif is_refused or stayed > longest_stay or (health and _is_running_well(health)):
         delay = min(60, crew.options.lost_after)
     else:
         return False
@@ -117,6 +118,8 @@ def _hands_on(store: Store, steward: Steward, observation: Observation, launches
             stewards.queue(store, state, steward, backend, delay)
     except UncertainStart:
         pass  # if there is none, `status` will say so
+    except QuotaReached:
+        raise
     except RegistryError as error:
         if is_refused:  # that was this node's fault, and must not make a driver give up
             launching.record(store, crew, replace(last, empty_launches=last.empty_launches - 1))

@@ -4,6 +4,7 @@ import base64
 import os
 import pickle
 import sys
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,12 +14,13 @@ from typing import Any
 
 from registry.base import process, secrets
 from registry.base.backend import Backend, backend_named, start_workers
-from registry.base.errors import RegistryError, StorageError, UncertainStart, warn
+from registry.base.errors import QuotaReached, RegistryError, StorageError, UncertainStart, warn
 from registry.base.resources import at_levels
 from registry.base.revealing import reveal
+from registry.base.units import show_count
 from registry.dispatch import launching
 from registry.dispatch.submit.request import Request
-from registry.dispatch.watch.health import is_gone, is_waiting
+from registry.dispatch.watch.health import MISSING, is_gone, is_waiting
 from registry.dispatch.watch.monitor import with_log
 from registry.dispatch.watch.poller import Poller
 from registry.store.format import layout
@@ -32,6 +34,8 @@ from registry.store.storage.files import random_name, read_end
 from registry.store.store import Store
 
 _OWN_BACKEND = "BATCHREG_STEWARD_BACKEND"
+_MOST_GIVEN_UP = 2  # jobs of workers, for one steward: other submits may take the places that come free
+_CANCEL_PATIENCE = 45  # seconds for a cancelled job to leave the queue
 _WAY_OUT = "Any wait or submit goes on from here"
 
 
@@ -102,7 +106,7 @@ def ensure_stewards(
         # One that has failed or was cancelled is replaced only on request.
         if run.left(snapshot.state) & unattended or run.submission.id not in snapshot.state.stewards:
             _ensure_for(store, run.submission)
-    if request and _ready_stages(snapshot) & set(unattended_stages(store, snapshot.state)):
+    if request and request.workers != 0 and _ready_stages(snapshot) & set(unattended_stages(store, snapshot.state)):
         others = StewardMonitor(store).look(snapshot, ignored=snapshot.runs, eager=True)
         if not any(standing.is_alive for standing in others.values()):
             _leave(store, snapshot.state, random_name(), request.backend, request.options.resources)
@@ -112,6 +116,8 @@ def _ensure_for(store: Store, submission: Submission) -> None:
     snapshot = store.snapshot()
     state = snapshot.state
     if submission.root != store.files.url or submission.id not in state.submissions:
+        return
+    if submission.awaits_work_command:  # which starts the stages itself
         return
     standing = StewardMonitor(store).look(snapshot, ignored=state.stewards.keys() - {submission.id}, eager=True)
     if submission.id in standing and standing[submission.id].is_alive:
@@ -171,10 +177,15 @@ def _leave(store: Store, seen: State, key: str, backend: Backend, resources: Map
 
 
 def _start(store: Store, state: State, steward: Steward, backend: Backend, workers: Mapping[str, Any]) -> Steward:
-    for resources in _small_jobs(workers):
+    requests = _requests(backend._without_waits(workers))
+    for resources in requests:
         steward = replace(steward, resources=resources, problem="")
         try:
-            if queue(store, state, steward, backend) is None:
+            job = queue(store, state, steward, backend)
+            if job and resources is not requests[-1] and backend._has_minimum_size(job):
+                backend.cancel(steward.name)
+                continue
+            if job is None:
                 steward = replace(steward, is_detached=True)
                 command, environment = _command(store, steward), _environment(store, backend)
                 start_workers(
@@ -185,30 +196,66 @@ def _start(store: Store, state: State, steward: Steward, backend: Backend, worke
             break
         except (RegistryError, ValueError) as error:
             steward = replace(steward, problem=secrets.hide(str(error)))
+            if isinstance(error, QuotaReached):
+                break
     return steward
 
 
-def _small_jobs(workers: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """What a steward asks for: little, in its workers' queue; and their GPUs, if that queue takes no job without."""
+def _requests(workers: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What a steward asks for: little, in its workers' queue. If that queue takes no such job, all that they ask."""
     small = {key: workers[key] for key in ("queue", "account", "extra") if key in workers}
     if "walltime" in workers:  # more than theirs may be more than the queue allows
         small["walltime"] = min(3600, max(120, workers["walltime"]))
     if "memory" in workers:
         small["memory"] = min(2 << 30, max(1 << 30, workers["memory"]))
-    return [small, small | {"gpus": workers["gpus"]}] if workers.get("gpus") else [small]
+    whole = small | {key: workers[key] for key in ("cpus", "gpus", "nodes") if workers.get(key)}
+    if "memory" in workers:
+        whole["memory"] = max(small["memory"], workers["memory"])
+    return [small] if whole == small else [small, whole]
 
 
 def queue(store: Store, state: State, steward: Steward, backend: Backend, delay: float = 0) -> str | None:
-    """Queue a steward's next job, for when its workers have ended. None if the backend has no such jobs."""
+    """Queue a steward's next job, for when its workers have ended. None if the backend has no such jobs.
+
+    If its workers fill the user's quota of jobs, the last of them make room, but never the only one.
+    """
     submission = state.submissions.get(steward.key)
-    return backend.start_after(
-        _command(store, steward),
-        after=[state.crew_of(submission).name] if submission else [],
-        name=steward.name,
-        resources=reveal(steward.resources),
-        environment=_environment(store, backend),
-        delay=delay,
-    )
+    crew = state.crew_of(submission) if submission else None
+    given_up = 0
+    while True:
+        try:
+            return backend.start_after(
+                _command(store, steward),
+                after=[crew.name] if crew else [],
+                name=steward.name,
+                resources=reveal(steward.resources),
+                environment=_environment(store, backend),
+                delay=delay,
+            )
+        except QuotaReached as refusal:
+            given_up += 1
+            if crew is None or given_up > _MOST_GIVEN_UP or not _give_up_a_job(store, crew.id, backend, refusal):
+                raise
+
+
+def _give_up_a_job(store: Store, key: str, backend: Backend, refusal: QuotaReached) -> bool:
+    crew = store.log.read().submissions.get(key)
+    if crew is None:
+        return False
+    launch = crew.launches[-1]
+    live = [id_ for id_, state in backend.poll(crew.name).items() if not is_gone(state)]
+    spare = [id_ for id_ in launch.ids or () if id_ in live and id_ not in launch.cancelled]
+    if len(live) < 2 or not spare:
+        return False
+    workers, said = (len(live) - 1) * crew.options.nodes, secrets.hide(str(refusal))
+    launching.record(store, crew, replace(launch, workers=workers, cancelled=(*launch.cancelled, spare[-1])))
+    backend.cancel(crew.name, spare[-1:])
+    warn(f"The run goes on with {show_count(workers, 'worker')}, so that its steward fits in your quota. {said}")
+    deadline = time.monotonic() + _CANCEL_PATIENCE
+    while time.monotonic() < deadline and not is_gone(backend.poll(crew.name).get(spare[-1], MISSING)):
+        time.sleep(0.5)
+    time.sleep(1)  # a scheduler's count may lag behind its queue
+    return True
 
 
 def _command(store: Store, steward: Steward) -> list[str]:

@@ -37,8 +37,14 @@ class Stop:
 
     def limit(self, walltime: float | None) -> None:
         self._walltime = walltime or math.inf
-        if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit() and int(end) > time.time():
-            self._walltime = min(self._walltime, int(end) - time.time() + self.age)
+        start, end = (os.environ.get(f"SLURM_JOB_{name}_TIME", "") for name in ("START", "END"))
+        if start.isdigit() and end.isdigit():
+            left, whole = int(end) - time.time(), int(end) - int(start)
+            if os.environ.pop("BATCHREG_OWN_JOB", ""):  # the controller's clock and this node's need not agree
+                left = whole - self.age
+            if left <= 0:
+                return
+            self._walltime = min(self._walltime, left + self.age)
             self.had_all_time = not walltime or self._walltime > 0.8 * walltime
 
     @property

@@ -106,7 +106,7 @@ def test_workers_that_start_between_two_polls_are_not_cancelled_as_idle(schedule
     with pytest.raises(TimeoutError) as waited:
         study.reg.wait(timeout=0, progress=False)
     assert scheduler.calls("scancel") == []
-    assert "queued" not in str(waited.value)
+    assert "workers queued" not in str(waited.value) and "worker queued" not in str(waited.value)
     study.open_gate()
     assert study.is_exact()
     assert (len(scheduler.scripts()), study.repeats()) == (1, set())

@@ -38,7 +38,7 @@ def test_status_and_wait_tell_of_failures(batchreg, study):
     lines = batchreg("status", "study").stdout.splitlines()
     assert [line.split()[:4] for line in lines[:2]] == [["map", "total", "done", "failed"], ["fit", "12", "10", "2"]]
     assert lines[2].endswith("job 10 (n=5, method='lasso'): ArithmeticError: no convergence for 5")
-    zeros = dict.fromkeys(["new", "queued", "running", "lost", "cancelled"], 0)
+    zeros = dict.fromkeys(["new", "queued", "running", "lost", "cancelled", "waiting"], 0)
     assert batchreg.json("wait", "study", code=1) == {"total": 12, "done": 10, "failed": 2, **zeros}
     assert batchreg.json("wait", "study", "--map", "fit", "--where", "method = 'ols'")["done"] == 6
 

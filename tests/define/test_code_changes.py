@@ -36,7 +36,7 @@ def make(offset):
 
 fit = make(7)
 # more
-print(json.dumps(freeze(fit, {"data": [1, 2]}).parts))
+print(json.dumps(freeze(fit, {"data": [1, 2]}).dependencies))
 """,
     "helpers.py": """
 import sqlite3
@@ -122,6 +122,6 @@ prior = scipy.stats.norm(1, 2)
 def fit(x, table):
     return search.predict(frame[["x"]]) + prior.rvs() + normal() + gauss()
 
-print(json.dumps(freeze(fit, {"table": pl.from_pandas(frame)}).parts))
+print(json.dumps(freeze(fit, {"table": pl.from_pandas(frame)}).dependencies))
 """
     assert parts(tmp_path, {"run.py": script}, "1") == parts(tmp_path, {"run.py": script}, "2")

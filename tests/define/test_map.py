@@ -204,6 +204,7 @@ def test_reducing_jobs_that_the_script_did_not_name_warns_once(reg, tmp_path):
     assert [("1 job that" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
 
 
+@pytest.mark.damages
 def test_opening(reg):
     Path("full").mkdir()
     Path("full/data.csv").touch()

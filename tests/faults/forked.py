@@ -16,7 +16,7 @@ from typing import NamedTuple
 import registry
 from registry import Backend, WorkerState
 from registry.base.process import birth
-from registry.stages import steward
+from registry.supervise import steward_process
 
 role = "driver"  # of this process; or "worker" or "steward"
 
@@ -87,7 +87,7 @@ class Forked(Backend):
             time.sleep(min(delay, 0.2))
             await_ends(workers)
             Path(f"started.{os.getpid()}").touch()
-            steward.main(*shlex.split(command[-1].splitlines()[-1])[-3:])
+            steward_process.main(*shlex.split(command[-1].splitlines()[-1])[-3:])
 
         return _fork(name, "steward", look_after, [job for each in after for job in jobs(each)])
 

@@ -28,7 +28,9 @@ def fenced(flushed, cause=Cause.DIED, step=TEN, *, is_dead=True, run_once=False,
 
 def test_what_was_flushed_counts_and_the_rest_is_open():
     step = fenced(buffer(4), step=replace(TEN, empty_attempts=1))
-    assert (step.state, step.jobs, step.empty_attempts) == (OPEN, IdSet.span(4, 10), 0)
+    assert (step.state, step.jobs, step.empty_attempts) == (OPEN, IdSet.span(4, 10), 2)
+    lasting = replace(buffer(4), total=replace(buffer(4).total, seconds=60))
+    assert fenced(lasting, step=replace(TEN, empty_attempts=1)).empty_attempts == 0
     assert [each.done for each in step.result_files] == [IdSet.span(0, 4)]
     assert step.attempts == ({"worker": "0.0.0", "start": 100.0, "end": 101.0, "why": "died"},)
     assert fenced(buffer(10)).state == SEALED
@@ -45,7 +47,7 @@ def test_two_deaths_with_nothing_to_show_make_a_chunk_suspect_for_good():
     ("flushed", "cause", "may_overrun", "expected"),
     [
         (buffer(3, calling=3), Cause.DIED, True, ({3: 1}, {}, 1, 0)),
-        (buffer(4, calling=3), Cause.DIED, True, ({}, {}, 0, 0)),
+        (buffer(4, calling=3), Cause.DIED, True, ({}, {}, 0, 1)),
         (buffer(0, calling=0), Cause.MEMORY, True, ({0: 1}, {}, 1, 0)),
         (buffer(0, calling=0), Cause.PREEMPTED, True, ({}, {}, 0, 0)),
         (buffer(), Cause.PREEMPTED, True, ({}, {}, 0, 0)),

@@ -47,7 +47,7 @@ def test_a_finished_registry_becomes_a_few_files_and_says_the_same(reg):
 
 def test_the_grace_period_runs_from_the_last_need_and_not_from_the_writing(reg):
     reg.map(abs, range(100)).submit(chunks=4).wait()
-    age("reg", 7200)
+    age("reg/runs", 7200)
     connection = reg.connect()
     reg.sync()
     assert reg.clean(older_than="1h").files == 0

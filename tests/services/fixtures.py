@@ -1,8 +1,7 @@
 """Fixtures for the servers.
 
-`s3`, `sshd`, `slowfs`, `slurm`, `bare_slurm`, `sge` and `htcondor` put a server's variables in the environment for one
-test. Each server starts once for each test process; a fixture with a wider scope asks for `s3_server` and so on, and
-uses `.env`.
+Each, such as `s3` or `slurm`, puts a server's variables in the environment for one test. A server starts once for each
+test process; a fixture with a wider scope asks for `s3_server` and so on, and uses `.env`.
 """
 
 import pytest
@@ -38,6 +37,10 @@ slowfs_server, slowfs = _fixtures("slowfs", "slowfs.py")
 sge_server, sge = _fixtures("sge", "sge.sh", TB_MAX_ARRAY_SIZE=11)
 htcondor_server, htcondor = _fixtures("htcondor", "htcondor.sh")
 slurm_server, slurm = _fixtures("slurm", "slurm.sh", **SLURM_SETTINGS)
+limited_slurm_server, limited_slurm = _fixtures(
+    "limited_slurm", "slurm.sh", TB_MIN_JOB_AGE=15, TB_SLURM_EXTRA="AccountingStorageEnforce=limits,qos"
+)
+nfs_server, nfs = _fixtures("nfs", "nfs.sh", TB_NFS_LEASE=10)
 bare_slurm_server, bare_slurm = _fixtures("bare_slurm", "slurm.sh", TB_ACCOUNTING=0, **SLURM_SETTINGS)
 
 

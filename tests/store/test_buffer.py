@@ -78,6 +78,7 @@ def test_nothing_after_a_bad_frame_counts(left_behind):
     assert_squares(Registry("reg"), range(8))
 
 
+@pytest.mark.damages
 def test_a_frame_that_has_been_counted_and_is_then_harmed_is_an_error_not_a_shorter_answer(left_behind):
     path, first, second, last = left_behind
     assert_squares(Registry("reg"), range(8))

@@ -110,8 +110,13 @@ def test_the_names_of_new_files_are_on_disk_before_the_commit_that_names_them(re
             events.append(os.path.relpath(os.readlink(f"/proc/self/fd/{descriptor}"), "reg"))
         fsync(descriptor)
 
+    def noting_link(draft, target):
+        if Path(target).parent.name == "log":
+            events.append("commit")
+        link(draft, target)
+
     monkeypatch.setattr(os, "fsync", noting_fsync)
-    monkeypatch.setattr(os, "link", lambda *paths: (events.append("commit"), link(*paths)))
+    monkeypatch.setattr(os, "link", noting_link)
     reg.map(abs, [3, 1, 2])
     assert set(events[: events.index("commit")]) == {".", "jobs", "jobs/0", "objects"}
     assert events[events.index("commit") :] == ["commit", "log"]

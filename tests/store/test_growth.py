@@ -35,6 +35,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("kind", WRITES)
+@pytest.mark.damages
 def test_ten_times_the_commits_take_about_ten_times_the_bytes(reg, kind):
     reg.map(abs, range(50_000))
     sizes, drivers = [], [reg, Registry("reg")]  # neither may write a checkpoint that the other has made needless

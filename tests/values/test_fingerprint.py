@@ -93,7 +93,7 @@ def test_different_values_differ():
 
 PINNED = """
 import dataclasses, enum, functools, typing
-from registry.freezing.fingerprint import fingerprint
+from registry.freezing.describe.fingerprint import fingerprint
 
 RATE = {"a", "b", 2.5}
 class Kind(enum.Enum):

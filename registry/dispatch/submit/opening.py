@@ -73,6 +73,8 @@ def script(store: Store, submission: Submission, backend: Backend) -> str:
 def make_folders(files: Files, submission: Submission) -> None:
     if not submission.is_round:
         files.make_folder(layout.logs(submission.id))
+        files.make_folder(layout.beats(submission.id))
+    files.make_folder(layout.offers(submission.id))  # looking for a folder that is missing costs more
     with files.writer(layout.space_flag(submission.id)):
         pass
 

@@ -39,7 +39,12 @@ OPTIONS = (
     Option("chunk_size", to_count, "N", "Or into chunks of this many jobs."),
     Option("cost", _to_expression, "SQL", "An expression over the arguments. Chunks get equal total cost."),
     Option("backend"),  # this and `resources` are checked together with the site's settings
-    Option("workers", to_count, "N", "How many workers run at once. Running jobs are brought up to that many."),
+    Option(
+        "workers",
+        partial(to_count, minimum=0),
+        "N",
+        "How many workers run at once. Running jobs are brought up to that many. 0 leaves them to `batchreg work`.",
+    ),
     Option("resources"),
     Option("call_timeout", to_seconds, "DURATION", "The limit for one call."),
     Option("retries", partial(to_count, minimum=0), "N", "Further tries of a call that raised."),

@@ -45,7 +45,8 @@ class Request:
         return min(jobs, self.chunks or min(usual, MAX_CHUNKS))
 
     def workers_for(self, chunks: int) -> int:
-        return min(self.workers or chunks, math.ceil(chunks / self.options.processes))
+        wanted = chunks if self.workers is None else self.workers
+        return self.options.in_whole_jobs(min(wanted, math.ceil(chunks / self.options.processes)))
 
     def to_json(self) -> dict[str, Any]:
         """JSON values. Equal requests give equal ones."""
@@ -69,9 +70,17 @@ def make_request(config: Config, given: Mapping[str, Any]) -> Request:
     site: dict[str, Any] = {"lost_after": config.lost_after, "launch_limit": config.launch_limit, "logs": config.logs}
     settings = {name: value for name, value in checked.items() if name in _FOR_WORKERS and name != "resources"}
     backend = choose_backend(config, checked.get("backend"))
-    workers = checked.get("workers") or backend._default_workers(at_levels(resources, {}))
+    if resources.get("nodes", 1) > 1 and not backend._takes_nodes:
+        raise ValueError(
+            f"Only Slurm takes the resource nodes, and not {type(backend).__name__}. Submit with workers=0, and have "
+            "your own job run `batchreg work` on each of its nodes."
+        )
+    if resources.get("nodes") == 1:
+        del resources["nodes"]
+    workers = checked["workers"] if "workers" in checked else backend._default_workers(at_levels(resources, {}))
     if config.max_workers:
-        workers = min(workers or config.max_workers, config.max_workers)
+        most = max(1, config.max_workers - config.max_workers % resources.get("nodes", 1))
+        workers = most if workers is None else min(workers, most)
     return Request(
         backend,
         Options(secrets.conceal(resources), **settings, **site),

@@ -1,5 +1,6 @@
 """`submit`: handing jobs to new workers or to warm ones, and giving running jobs more."""
 
+import re
 import tempfile
 import time
 from dataclasses import replace
@@ -79,6 +80,9 @@ class _Handover:
             if (submission := self._commit(planned)) or planned.pool in store.log.read().submissions:
                 return submission
             planned = _with_own_workers(planned, self._request)  # the pool has just closed
+        if planned.awaits_work_command:
+            opening.make_folders(store.files, planned)
+            return self._commit(planned)
         erases_nothing = not self._deferred and not planned.owned - self._planned_from.new
         return opening.open_submission(store, planned, backend, self._commit, erases_nothing=erases_nothing)
 
@@ -114,7 +118,7 @@ def submit_script(store: Store, watch: Watch, config: Config, jobs: IdSet | None
         return None
     with tempfile.TemporaryDirectory(prefix="batchreg-") as scratch:
         submission = _submission(store, open_files(scratch), config, snapshot, wanted, request)
-    return opening.script(store, submission, request.backend)
+    return "" if submission.awaits_work_command else opening.script(store, submission, request.backend)
 
 
 def _wanted(snapshot: Snapshot, jobs: IdSet | None) -> IdSet:
@@ -151,13 +155,23 @@ def _submission(
     no_launch = Launch(0, time.time(), process.identify(), len(jobs), ids=[])
     backend = launching.describe(request.backend)
     submission = Submission(key, store.files.url, backend, request.options, map_plans, (no_launch,), jobs, request.pool)
+    if not request.backend._is_local:
+        submission = replace(submission, label=_label(snapshot.state.maps[map_plans[0].map].name))
     is_our_python = all(map_plan.version.code["python"] == PYTHON for map_plan in map_plans)
     is_warm = request.pool in snapshot.state.submissions and is_our_python
     return submission if is_warm else _with_own_workers(submission, request)
 
 
+def _label(map_name: str) -> str:
+    """A map's name, in the letters that every scheduler takes."""
+    label = re.sub(r"[^A-Za-z0-9]+", "_", map_name).strip("_")[:24]
+    return label if label[:1].isalpha() else f"map_{label}".rstrip("_")
+
+
 def _with_own_workers(submission: Submission, request: Request) -> Submission:
     launch = replace(submission.launches[0], count=request.workers_for(submission.chunks), ids=None)
+    if not launch.count:
+        launch = replace(launch, ids=[])
     options = submission.options
     if options.lost_after == Config.lost_after:  # by default, the heartbeats of all workers come at a bounded rate
         options = replace(options, lost_after=max(options.lost_after, launch.count * options.processes / 20))

@@ -91,6 +91,10 @@ class Health:
     outage: str = ""
     is_answered: bool = False  # the scheduler has spoken of every launch
     is_awaiting_scheduler: bool = False  # it is down, so a launch would only be refused
+    launched: tuple[float, ...] = ()  # when each launch was, on our clock
+
+    def time_of(self, launch: int) -> float:
+        return self.launched[launch] if self.launched else self.launches[launch].time
 
     @property
     def waiting(self) -> dict[WorkerId, WorkerState]:
@@ -108,6 +112,10 @@ def worker_of(name: str) -> WorkerId:
 
 def is_gone(state: WorkerState | None) -> bool:
     return state is not None and state.state == "gone"
+
+
+def is_seen_to_end(state: WorkerState | None) -> bool:
+    return is_gone(state) and state not in _PRESUMED
 
 
 def is_waiting(state: WorkerState | None) -> bool:
@@ -164,7 +172,7 @@ def _judge_process(evidence: Evidence, heard: Heard) -> End | None:
     if not is_silent:
         return None
     reason = f"no heartbeat from {beat.host} for {show_seconds(now - beat.time)}" + (f", and {said}" if said else "")
-    is_dead = is_gone(state) and state not in _PRESUMED and heard.presence is Presence.ELSEWHERE
+    is_dead = is_seen_to_end(state) and heard.presence is Presence.ELSEWHERE
     return End(worker, _cause(said), reason, beat.time, is_dead)
 
 
@@ -191,15 +199,17 @@ def remarks(health: Health, now: float) -> list[str]:
     """What a user should know about workers that aren't running."""
     lines = [f"The scheduler gives no answer: {health.outage}"] if health.outage else []
     first = health.launches[0]
+    if not first.count and len(health.launches) == 1:
+        lines.append("No worker was started, as asked: run `batchreg work` on the machines that are to do the jobs")
     if first.ids is not None and len(first.ids) < first.count:
         lines.append(f"Only {len(first.ids):,} of {show_count(first.count, 'worker')} started: {first.refusal}")
     waiting: dict[WorkerState, list[float]] = {}  # when each was launched
     for worker, state in health.waiting.items():
-        waiting.setdefault(state, []).append(health.launches[worker[0]].time)
+        waiting.setdefault(state, []).append(health.time_of(worker[0]))
     for state, launched in waiting.items():
         workers, age = show_count(len(launched), "worker"), show_seconds(max(1, now - min(launched)))
         lines.append(f"{workers} {state.state} for {age}{': ' if state.reason else ''}{state.reason}")
-    if silent := [state for state in health.active.values() if state and is_gone(state) and state not in _PRESUMED]:
+    if silent := [state for state in health.active.values() if state and is_seen_to_end(state)]:
         lines.append(
             f"{show_count(len(silent), 'worker')} ended without a last heartbeat: {silent[0].reason or 'gone'}. "
             "Files can show up late, so its jobs count as lost only after `lost_after`."

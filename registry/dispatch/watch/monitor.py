@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from registry.dispatch.watch.health import (
     Presence,
     WorkerId,
     is_gone,
+    is_seen_to_end,
     is_waiting,
     judge_step,
     judge_worker,
@@ -65,6 +67,7 @@ class Monitor:
         self._ends |= {end.worker: end for end in ends if end}
         health = Health(
             submission.launches,
+            launched=tuple(self._launched(number, is_trusted=True) for number in range(len(submission.launches))),
             active={worker: state for worker, state in said.items() if worker not in self._ends},
             ended=list(self._ends.values()),
             outage=answer.outage,
@@ -93,7 +96,7 @@ class Monitor:
                 elif strays:  # the driver died before it could record their ids
                     state = strays[0]
                 else:
-                    state = None if self._is_starting(launch) else MISSING
+                    state = None if self._is_starting(number) else MISSING
                 said[number, index] = state
         return said
 
@@ -103,10 +106,30 @@ class Monitor:
         moved = (step for chunk, step in run.steps.items() if chunk not in before or before[chunk].number < step.number)
         return {worker_of(step.worker) for step in moved if step.worker and step.state != OPEN}
 
-    def _is_starting(self, launch: Launch) -> bool:
+    def _on_our_clock(self, key: Hashable, stamp: float, *, is_trusted: bool) -> float:
+        silences = self._store.files.silences
+        key = self._submission.id, key
+        return time.time() - silences.seconds(key, stamp, is_trusted=is_trusted, patience=self._lost_after)
+
+    def _is_trusted(self, writer: dict[str, Any], state: WorkerState | None) -> bool:
+        """A wrong clock does no harm once the scheduler has seen the worker end."""
+        return self._is_copy or process.is_here(writer) or is_seen_to_end(state)
+
+    def _launched(self, number: int, *, is_trusted: bool) -> float:
+        stamp = self._submission.launches[number].time
+        return self._on_our_clock(("launch", number, is_trusted), stamp, is_trusted=is_trusted)
+
+    def _patience(self, state: WorkerState | None) -> float:
+        """A job of many nodes runs on when one dies, so its running says nothing of any one worker."""
+        is_shared = self._submission.options.nodes > 1 and state is not None and state.state == "running"
+        return self._lost_after / LONG_SILENCE if is_shared else self._lost_after
+
+    def _is_starting(self, number: int) -> bool:
+        launch = self._submission.launches[number]
         if process.is_here(launch.driver) and launch.driver["pid"] == os.getpid():
             return launching.is_starting(self._submission.id, launch)
-        return not process.is_gone(launch.driver) and time.time() - launch.time < max(30, self._lost_after)
+        launched = self._launched(number, is_trusted=process.is_here(launch.driver))
+        return not process.is_gone(launch.driver) and time.time() - launched < max(30, self._lost_after)
 
     def _is_in_doubt(self, worker: WorkerId, state: WorkerState | None) -> bool:
         if is_gone(state):
@@ -118,35 +141,40 @@ class Monitor:
             self._running_since.pop(worker, None)
             return False
         self._running_since.setdefault(worker, time.time())
-        return time.time() - self._submission.launches[worker[0]].time > LONG_SILENCE * self._lost_after
+        return time.time() - self._launched(worker[0], is_trusted=True) > LONG_SILENCE * self._patience(state)
 
     def _evidence(self, worker: WorkerId, state: WorkerState | None) -> Evidence:
-        launch, silence = self._submission.launches[worker[0]], worker_silence(state, self._lost_after)
+        launch = self._submission.launches[worker[0]]
         slots = range(launch.manual_processes or self._submission.options.processes)
-        beats = [beat for slot in slots if (beat := self._beat(f"{worker[0]}.{worker[1]}.{slot}", silence))]
+        silence = worker_silence(state, self._patience(state))
+        beats = [beat for slot in slots if (beat := self._beat(f"{worker[0]}.{worker[1]}.{slot}", silence, state))]
+        launched = self._launched(worker[0], is_trusted=self._is_trusted(launch.driver, state))
         return Evidence(
             worker,
             state,
             time.time(),
-            self._lost_after,
+            self._patience(state) if beats else self._lost_after,
             heard=tuple(Heard(beat, _presence(beat.process)) for beat in beats),
-            since=launch.time if is_gone(state) else self._running_since.get(worker, launch.time),
+            since=launched if is_gone(state) else self._running_since.get(worker, launched),
             has_surely_failed=not beats and is_gone(state) and self._has_surely_failed(worker, launch),
             outage=self._answer.outage,
             outage_since=self._answer.outage_since,
         )
 
-    def _beat(self, name: str, silence: float) -> Beat | None:
-        """A beat that is young enough to settle the question is not read again."""
+    def _beat(self, name: str, silence: float, state: WorkerState | None) -> Beat | None:
+        """With its time on our clock. One that is young enough to settle the question is not read again."""
         beat, read_at = self._beats.get(name, (None, 0.0))
         now = time.time()
-        is_ending = silence <= self._lost_after  # its scheduler has let go of it, so its last beat may come any time
+        is_ending = silence <= self._lost_after and is_gone(state)  # so its last beat may come any time
         if beat is None:
             is_due = is_ending or now - read_at > min(silence / 10, 5)
         else:
             is_due = now - beat.time > silence or process.is_gone(beat.process) or (is_ending and now - read_at > 1)
         if is_due:
             beat = read_beat(self._store.files, self._submission.id, name)
+            if beat:
+                is_trusted = self._is_trusted(beat.process, state)
+                beat = replace(beat, time=self._on_our_clock(name, beat.time, is_trusted=is_trusted))
             self._beats[name] = (beat, now)
         return beat
 
@@ -162,14 +190,17 @@ class Monitor:
         lost = []
         for step in run.claimed:
             worker, holder = worker_of(step.worker), _presence(step.process)
-            evidence, end = Evidence(worker, said.get(worker), time.time(), self._lost_after), self._ends.get(worker)
-            silence = step_silence(evidence.state, self._lost_after)
+            state, end = said.get(worker), self._ends.get(worker)
+            is_trusted = self._is_trusted(step.process, state)
+            taken = self._on_our_clock((run.submission.id, step.chunk), step.time, is_trusted=is_trusted)
+            evidence = Evidence(worker, state, time.time(), self._patience(state))
+            silence = step_silence(state, evidence.lost_after)
             if not end and holder is Presence.GONE:
                 self._beats.pop(step.worker, None)  # it may have left a last one
-            elif not end and evidence.now - step.time > silence:
-                self._beat(step.worker, silence)
+            elif not end and evidence.now - taken > silence:
+                self._beat(step.worker, silence, state)
             beat, _ = self._beats.get(step.worker, (None, 0.0))
-            if verdict := judge_step(step, holder, beat, evidence, end):
+            if verdict := judge_step(replace(step, time=taken), holder, beat, evidence, end):
                 lost.append((step, verdict))
         return lost
 

@@ -51,7 +51,10 @@ def replacement(situation: Situation, *, respects_cancels: bool = False, is_kept
         open_chunks = min(situation.run.open_chunks, situation.left)
         processes = situation.room if open_chunks and not situation.health.active else open_chunks
         count = min(count, situation.workers_for(processes) - coming)
-    return replace(launch, count=count, workers=workers if workers != crew.workers else 0) if count > 0 else None
+    # While others are at work, a whole job is not worth starting for the sake of a few of its nodes.
+    if count <= 0 or (situation.active and workers - len(situation.active) < crew.options.nodes):
+        return None
+    return replace(launch, count=crew.options.in_whole_jobs(count), workers=workers if workers != crew.workers else 0)
 
 
 def top_up(situation: Situation, workers: int) -> Launch | None:
@@ -62,6 +65,7 @@ def top_up(situation: Situation, workers: int) -> Launch | None:
         count -= sum(end.cause == Cause.FINISHED for end in situation.health.ended)
     if count <= 0:
         return None
+    count, workers = map(situation.crew.options.in_whole_jobs, (count, workers))
     launch = replace(_next_launch(situation), count=count, workers=max(workers, situation.crew.workers))
     return replace(launch, empty_launches=min(launch.empty_launches, situation.last.empty_launches))
 
@@ -77,7 +81,8 @@ def is_hopeless(situation: Situation, launch: Launch) -> bool:
 
 def is_due(situation: Situation, launch: Launch) -> bool:
     """Launches that bring nothing come ever further apart."""
-    return bool(situation.now - situation.last.time >= min(60, 0.25 * 2 ** min(launch.empty_launches, 8)))
+    last = max(number for number, each in enumerate(situation.crew.launches) if not each.manual_processes)
+    return bool(situation.now - situation.health.time_of(last) >= min(60, 0.25 * 2 ** min(launch.empty_launches, 8)))
 
 
 def _next_launch(situation: Situation) -> Launch:
@@ -138,5 +143,5 @@ def _without_cancelled(situation: Situation) -> int:
         crew.launches[end.worker[0]] is situation.last and end.cause != Cause.FINISHED and not end.is_cancelled
         for end in ended
     )
-    remaining = crew.workers - len(_next_launch(situation).cancelled) - finished
+    remaining = crew.workers - len(_next_launch(situation).cancelled) * crew.options.nodes - finished
     return min(crew.workers, max(remaining, len(situation.active) + just_lost))

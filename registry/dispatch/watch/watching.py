@@ -91,7 +91,7 @@ class Watch:
         left = run.left(snapshot.state)
         if left and run.no_space:
             return [Note(left, _no_space(run.no_space))]
-        if left and not health.active:
+        if left and not health.active and not run.submission.awaits_work_command:
             return [Note(left, self._monitor(snapshot, run.submission.crew).explain(health))]
         notes = [
             Note(step.jobs & left, f"worker {step.worker} is gone: {end.reason}") for step, end in health.lost_steps
@@ -147,6 +147,8 @@ class Watch:
             return self.fence(run, health)
         if submission.is_round and _oldest_round(snapshot, submission.pool) is not run:
             return
+        if submission.awaits_work_command:
+            return
         situation = situation_of(snapshot, run, health)
         if self._dismiss(situation):
             mending.thinned.append(submission)
@@ -181,6 +183,7 @@ class Watch:
         spare = [] if situation.room or crew.is_pool else list(health.waiting.keys() - relaunch.busy(run))
         silent = [end.worker for end in health.ended if not end.is_dead]
         ids = {(crew.id, each) for worker in spare + silent if (each := health.id_of(worker))} - self._dismissed
+        ids -= {(crew.id, health.id_of(worker)) for worker in health.active.keys() - spare}  # a job of many nodes
         if not (health.is_answered and ids):
             return False
         self._dismissed |= ids

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from registry.base.clocks import await_file_tick
 from registry.base.errors import RegistryError
 from registry.inputs.groups.group_sources import GroupTable, rows_at_once, workable
 
@@ -26,6 +27,9 @@ class ParquetSource(GroupTable):
 
     def digest(self) -> str:
         self._stamps = [_stamp(path) for path in self._paths]
+        seen_at = time.monotonic()
+        for path in self._paths:  # a second write within one tick of the file system's clock would leave no trace
+            await_file_tick(os.stat(path).st_ctime_ns, seen_at)
         return sha256(repr((self._by, self._root, self._paths, self._stamps)).encode()).hexdigest()[:32]
 
     def open(self) -> None:
@@ -88,12 +92,6 @@ def _stamp(path: str) -> tuple[object, ...]:
     try:
         with open(path, "rb") as file:  # opening makes NFS fetch the attributes afresh
             facts = os.fstat(file.fileno())
-            # A second write within one tick of the file system's clock would leave no trace, so let the tick pass.
-            tick = 0.02 if facts.st_ctime_ns % 10**9 else 2
-            age = time.time() - facts.st_ctime
-            if 0 <= age < tick:
-                time.sleep(tick - age)
-                facts = os.fstat(file.fileno())
             file.seek(max(0, facts.st_size - (1 << 16)))
             return *_facts_of(facts), sha256(file.read()).digest()
     except OSError as error:

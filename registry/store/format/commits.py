@@ -40,6 +40,10 @@ class Commit:
         """`state` has this commit's number already."""
         raise NotImplementedError
 
+    def needs(self) -> Iterator[str]:
+        """The features without which a reader would misread it."""
+        return iter(())
+
     def new_paths(self) -> Iterator[str]:
         """Its files whose names may not be on disk yet. The log sees to that before it publishes the commit."""
         return paths_of(self)
@@ -127,6 +131,10 @@ class SubmitCommit(Commit):
 
     def apply(self, state: State) -> State:
         return state.deferring(self.stages, None).revoked(self.submission.owned).with_submission(self.submission)
+
+    def needs(self) -> Iterator[str]:
+        if self.submission.label or self.submission.awaits_work_command or self.submission.options.nodes > 1:
+            yield "launching"
 
     def new_paths(self) -> Iterator[str]:
         return (plan.file["path"] for plan in self.submission.map_plans if plan.file)

@@ -83,6 +83,14 @@ class Options:
         """How many calls a worker makes side by side."""
         return int(self.resources.get("processes", 1))
 
+    @property
+    def nodes(self) -> int:
+        """How many workers share one job at the scheduler, and so one id."""
+        return int(self.resources.get("nodes", 1))
+
+    def in_whole_jobs(self, workers: int) -> int:
+        return -(-workers // self.nodes) * self.nodes
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -96,6 +104,7 @@ class Submission:
     # Warm workers belong to a *pool*: a submission that has no jobs, and names itself here. Each of its *rounds*
     # has jobs and no workers, and names the pool.
     pool: str = ""
+    label: str = ""  # what its jobs' name at a scheduler begins with
 
     @property
     def is_pool(self) -> bool:
@@ -120,7 +129,12 @@ class Submission:
     @property
     def name(self) -> str:
         """What the scheduler knows its workers by."""
-        return f"batchreg-{self.id}"
+        return f"{self.label or 'batchreg'}-{self.id}"
+
+    @property
+    def awaits_work_command(self) -> bool:
+        """Whether it was submitted with `workers=0`, and has been given none since."""
+        return not self.pool and not self.workers
 
     @property
     def chunks(self) -> int:
@@ -148,7 +162,10 @@ def is_released(files: Files, pool: Submission) -> bool:
         lease = Lease(pool.launches[0].time, pool.launches[0].driver)
     if lease.is_ended or process.is_gone(lease.driver):
         return True
-    return not process.is_here(lease.driver) and time.time() - lease.time > pool.options.lost_after
+    if process.is_here(lease.driver):
+        return False
+    patience = pool.options.lost_after
+    return files.silences.seconds(_lease_path(pool.id), lease.time, is_trusted=False, patience=patience) > patience
 
 
 def _lease_path(pool: str) -> str:

@@ -1,6 +1,6 @@
 """The few file operations that a registry needs, with the same meaning on every store.
 
-Paths are relative to the registry. FileNotFoundError always means that a file is not there;
+Paths are relative to the registry. FileNotFoundError means that a file is not there now, whatever is cached;
 every other failure is a StorageError.
 """
 
@@ -12,8 +12,10 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import IO, Any, NamedTuple, TypedDict, TypeVar
 
+from registry.base.clocks import Silences
 from registry.base.errors import StorageError, damaged
 from registry.base.threads import map_in_threads
 
@@ -83,7 +85,7 @@ class Files(ABC):
         """Every file below a folder."""
 
     @abstractmethod
-    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
+    def create(self, path: str, data: Bytes, *, lasting: bool = True) -> bool:
         """Publish a whole file unless it exists. `data` must be unique to the caller, who may have to recognise it.
 
         Unless it must be `lasting`, a power cut may take the file away again, whole.
@@ -106,8 +108,10 @@ class Files(ABC):
     @abstractmethod
     def is_transient(self, error: Exception) -> bool: ...
 
-    def refresh(self, folder: str) -> None:  # noqa: B027
-        """Have new files in a folder show, at less cost than a listing. NFS remembers that a file was not there."""
+    @cached_property
+    def silences(self) -> Silences:
+        """Of those who write here."""
+        return Silences()
 
     def sync_folder(self, path: str) -> None:  # noqa: B027
         """Make the name of a new file survive a power cut. Do that before publishing anything that names it."""
@@ -169,6 +173,7 @@ class Files(ABC):
         """Do something that is safe to repeat, through stale handles and brief outages."""
         waits = iter(self.retry_waits)
         while True:
+            began = time.monotonic()
             try:
                 return action()
             except FileNotFoundError:
@@ -181,6 +186,8 @@ class Files(ABC):
                 if (wait := next(waits, None)) is None:
                     raise self.failure(verb, path, error) from error
                 time.sleep(wait)
+            finally:
+                self.silences.note_operation(began)
 
     def failure(self, verb: str, path: str, error: Exception) -> StorageError:
         number = getattr(error, "errno", None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import os
 from contextlib import suppress
 
 from registry.base.errors import damaged
@@ -18,9 +19,24 @@ class Objects:
 
     def put(self, data: Bytes) -> str:
         name = hashlib.sha256(data).hexdigest()
-        # Written again even if it is there: that mends a damaged one, and tells `clean` that it is in use.
-        self.files.replace(object_path(name), data)
+        path = object_path(name)
+        if not self.files.folder:
+            self.files.replace(path, data)  # also if it is there, which tells `clean` that it is in use
+        elif not self._is_kept(name) and not self.files.create(path, data) and not self._is_kept(name):
+            self.files.replace(path, data)  # only a damaged one: on NFS, replacing a mapped file kills its readers
         return name
+
+    def _is_kept(self, name: str) -> bool:
+        """Whether it is there and sound. Its new time tells `clean` that it is in use."""
+        path, digest = object_path(name), hashlib.sha256()
+        try:
+            with suppress(PermissionError):  # another user's
+                os.utime(self.files.where(path))
+            for block in self.files.blocks(path):
+                digest.update(block)
+        except OSError:
+            return False
+        return digest.hexdigest() == name
 
     def get(self, name: str) -> memoryview:
         """The caller's own. On a file system it is mapped, so a node's processes share each page until one writes."""

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,16 +29,44 @@ class PosixFiles(Files):
         return isinstance(error, OSError) and error.errno == errno.ESTALE
 
     def open(self, path: str) -> IO[bytes]:
-        return open(self.where(path), "rb")
+        return self._found(path, lambda: open(self.where(path), "rb"))
 
     def list(self, folder: str) -> list[str]:
         try:
-            return self.retrying("list", folder, lambda: os.listdir(self.where(folder)))
+            return self.retrying("list", folder, lambda: self._found(folder, partial(os.listdir, self.where(folder))))
         except FileNotFoundError:
             return []
 
     def size(self, path: str) -> int:
-        return self.retrying("read", path, lambda: os.stat(self.where(path)).st_size)
+        def measure() -> int:
+            with self.open(path) as file:  # NFS answers a plain stat from its cache
+                return os.fstat(file.fileno()).st_size
+
+        return self.retrying("read", path, measure)
+
+    def _found(self, path: str, action: Callable[[], T]) -> T:
+        """NFS remembers for up to a minute that a name was not there. Opening its folder makes it ask the server."""
+        try:
+            return action()
+        except FileNotFoundError:
+            if not self._refresh(os.path.dirname(self.where(path))):
+                raise
+        return action()
+
+    def _refresh(self, folder: str) -> bool:
+        """False if the folder is not there."""
+        try:
+            os.scandir(folder).close()
+        except FileNotFoundError:
+            if len(folder) < len(self.folder) or not self._refresh(os.path.dirname(folder)):
+                return False
+            try:
+                os.scandir(folder).close()
+            except FileNotFoundError:
+                return False
+        except PermissionError:  # above the registry
+            pass
+        return True
 
     def walk(self, folder: str = "") -> Iterator[Entry]:
         for name in self.list(folder):
@@ -51,7 +80,7 @@ class PosixFiles(Files):
                 else:
                     yield Entry(path, facts.st_size, facts.st_mtime)
 
-    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
+    def create(self, path: str, data: Bytes, *, lasting: bool = True) -> bool:
         draft = _draft_of(path)
         with self.writer(draft) as file:
             file.write(data)
@@ -64,7 +93,7 @@ class PosixFiles(Files):
             self.sync_folder(path)
         return is_ours
 
-    def _link(self, draft: str, path: str, data: bytes) -> bool:
+    def _link(self, draft: str, path: str, data: Bytes) -> bool:
         try:
             os.link(self.where(draft), self.where(path))
         except OSError as error:
@@ -146,23 +175,24 @@ class PosixFiles(Files):
                     self.sync_folder(folder)
             return self._once(path, attempt)
 
-    def refresh(self, folder: str) -> None:
-        with suppress(OSError):  # opening it makes the client ask the server whether it has changed
-            os.scandir(self.where(folder)).close()
-
     def sync_folder(self, path: str) -> None:
+        began = time.monotonic()
         with suppress(OSError):  # not every file system can
             descriptor = os.open(os.path.dirname(self.where(path)), os.O_RDONLY)
             try:
                 _sync(descriptor)
             finally:
                 os.close(descriptor)
+        self.silences.note_operation(began)
 
     def _once(self, path: str, action: Callable[[], T]) -> T:
+        began = time.monotonic()
         try:
             return action()
         except OSError as error:
             raise self.failure("write", path, error) from error
+        finally:
+            self.silences.note_operation(began)
 
 
 def _draft_of(path: str) -> str:

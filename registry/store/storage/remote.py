@@ -13,7 +13,7 @@ from typing import IO, Any
 import fsspec
 
 from registry.base.errors import RegistryError, StorageError
-from registry.store.storage.files import BLOCK, Entry, Files, T, Writer, random_name
+from registry.store.storage.files import BLOCK, Bytes, Entry, Files, T, Writer, random_name
 
 _TRANSIENT = re.compile(r"Connect|Timeout|HTTPClientError|ResponseStreaming|IncompleteRead|ClientPayload|Disconnected")
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -93,14 +93,14 @@ class RemoteFiles(Files):
                 when = facts.get("LastModified") or facts.get("mtime") or facts.get("created") or 0
                 yield Entry(path, facts["size"], when.timestamp() if isinstance(when, datetime) else float(when))
 
-    def create(self, path: str, data: bytes, *, lasting: bool = True) -> bool:
+    def create(self, path: str, data: Bytes, *, lasting: bool = True) -> bool:
         def put() -> bool:
             try:
                 self._fs.pipe_file(self._key(path), data, mode="create", chunksize=5 << 30)
             except OSError as error:
                 if not isinstance(error, FileExistsError) and _s3_code(error) != "PreconditionFailed":
                     raise
-                return self.read(path) == data  # a repeated put can collide with its own first try
+                return bool(self.read(path) == data)  # a repeated put can collide with its own first try
             return True
 
         try:

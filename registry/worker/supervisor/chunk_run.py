@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from registry.base.errors import RegistryError, StorageError
 from registry.store.arguments import GROUP, REPEAT
+from registry.store.format import layout
 from registry.store.format.commits import CancelCommit
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.maps import Map
@@ -363,9 +364,14 @@ class ChunkRun:
         """A long call that saves its own state makes progress, though no job finishes."""
         store, working_folder = self._worker.store, self._attempt.map_plan.version.code["folder"]
         folder = job_folder(store.files, store.id, working_folder, job_id, self._heartbeat.state.epoch(job_id))
+        attempt, files = self._attempt.step.current_attempt, store.files
         with suppress(OSError):
+            began = attempt.began
+            if files.folder:  # a file's time comes from its server, so compare it with another file's
+                claim = layout.step(self._assignment.submission.id, self._attempt.step.chunk, attempt.buffer)
+                began = os.stat(files.where(claim)).st_mtime
             paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-            return any(os.stat(path).st_mtime >= self._attempt.step.current_attempt.began for path in paths)
+            return any(os.stat(path).st_mtime >= began for path in paths)
         return False
 
 

@@ -51,7 +51,7 @@ def cut(jobs: IdSet, parts: int) -> list[IdSet]:
 class Sharing:
     def __init__(self, files: Files, submission: Submission, worker: str, memory_level: int) -> None:
         self._files, self._folder = files, layout.offers(submission.id)
-        self._submitted = submission.launches[0].time
+        self._joined = time.monotonic()
         self._request = f"idle.{memory_level}.{worker}"
         self._memory_level = memory_level
         self._has_asked = self._is_crowded = False
@@ -59,7 +59,8 @@ class Sharing:
 
     def interval(self, processes: int) -> float:
         """Longer where a look is slow, so that looking takes little of a holder's time."""
-        return max(seconds_between_looks(processes, time.time() - self._submitted), min(1.0, 10 * self._look_seconds))
+        usual = seconds_between_looks(processes, time.monotonic() - self._joined)
+        return max(usual, min(1.0, 10 * self._look_seconds))
 
     def _names(self) -> list[str]:
         began = time.monotonic()

@@ -61,7 +61,6 @@ def _await_launch(store: Store, submission_id: str, launch: int) -> State | None
             raise RegistryError(
                 f"The log at {store.files.url} does not show this submission. Is it the same file system?"
             )
-        store.files.list(layout.LOG)  # NFS remembers that a file was not there, until a listing
         time.sleep(min(0.5, 0.005 + waited / 4))
 
 
@@ -110,7 +109,6 @@ class Supervisor:
             is_search_due = self._idle_since is not None and time.monotonic() >= self._next_check
             # The lease is read before the log, so that no round which came before the release is missed.
             has_rounds_to_come = not (is_search_due and is_released(worker.store.files, worker.crew))
-            worker.store.files.refresh(layout.LOG)  # or on NFS, a new round would stay unseen for up to a minute
         heartbeat.look(now=worker.crew.is_pool)
         heartbeat.beat()
         if worker.crew.id not in heartbeat.state.submissions:

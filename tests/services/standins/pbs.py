@@ -96,7 +96,9 @@ def qstat(queue, args, _, torque=False):
             if task["state"] == "ended":
                 fields["exit_status" if torque else "Exit_status"] = statuses.get(task["cause"], task["code"] or 0)
                 if not torque:
-                    ending = "terminated" if task["cause"] == "cancelled" else "failed" if task["code"] else "finished"
+                    ending = "failed" if task["code"] else "finished"
+                    if task["cause"] == "cancelled":
+                        ending = "terminated by ann@login1"
                     fields["comment"] = f"Job run at Mon Jan 05 at 10:00 on (node1:ncpus=1) and {ending}"
             elif task["awaited"]:
                 depend = ":".join(["afterany", *(f"{job}.head" for job in task["awaited"])])
