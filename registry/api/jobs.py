@@ -1,7 +1,7 @@
 """A set of jobs."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from registry.api.selection import Selection
 from registry.base.units import show_count
@@ -9,6 +9,9 @@ from registry.store.format.commits import RemoveCommit, ResetCommit
 from registry.store.format.ids import IdSet
 from registry.store.format.state import State
 from registry.store.stage_states import stage_states
+
+if TYPE_CHECKING:
+    from registry.values.table import Table
 
 
 class Jobs(Selection):
@@ -19,6 +22,7 @@ class Jobs(Selection):
 
     __module__ = "registry"
     _fixed: IdSet
+    _whole_maps: tuple[str, ...] = ()  # that it stands for, so that their rows which are set aside go with it
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class Jobs(Selection):
     def _subset(self, jobs: IdSet) -> "Jobs":
         # With no jobs to tell which columns there are, the maps of the parent do.
         subset = Jobs(self, jobs, () if jobs else self._names(self._store.log.read()), self._ordered_ids())
-        subset._unjudged = self._unjudged
+        subset._unjudged, subset._origin = self._unjudged, self._origin
         return subset
 
     def _names(self, state: State) -> tuple[str, ...]:
@@ -63,7 +67,7 @@ class Jobs(Selection):
         return self
 
     def reset(self) -> None:
-        """Make these jobs new again. Their results are destroyed, and any that are running are stopped."""
+        """Make these jobs new again, and stop any that are running. Their results are destroyed, also if set aside."""
         self._store.check_writable("reset jobs")
 
         def decide(state: State) -> tuple[ResetCommit | None, IdSet]:
@@ -73,7 +77,7 @@ class Jobs(Selection):
         self._driver.stop(*self._store.log.transact(decide))
 
     def remove(self) -> None:
-        """Take these jobs, and their results, out of the registry. A whole stage goes with its set-aside rows."""
+        """Take these jobs, and their results, out of the registry. A whole map goes with its set-aside rows."""
         self._store.check_writable("remove jobs")
 
         def decide(state: State) -> tuple[RemoveCommit | None, IdSet]:
@@ -82,8 +86,18 @@ class Jobs(Selection):
 
         self._driver.stop(*self._store.log.transact(decide))
 
+    def recheck(self) -> "Table":
+        """Make the done jobs' calls again in this process, and compare. It stores nothing.
+
+        The table has `job_id`, the arguments, `same`, and the values `stored` and `now` as text.
+        """
+        from registry.api.recheck import recheck
+
+        snapshot = self._store.snapshot()
+        return recheck(self._store, snapshot, self._known(snapshot) & snapshot.done)
+
     def _with_aside(self, state: State) -> IdSet:
-        aside = (state.map_named(name).aside for name in self._followed if name in state.stages)
+        aside = (map_.aside for map_ in state.maps.values() if map_.name in (*self._followed, *self._whole_maps))
         return IdSet.union([self._ids_in(state), *aside])
 
     def __repr__(self) -> str:

@@ -6,14 +6,17 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from registry.api.jobs import Jobs
+from registry.api.origin import Origin, mapped_here, note_mapped
 from registry.api.selection import Selection
 from registry.base.backend import Backend
 from registry.base.config import load_config
 from registry.base.errors import DamageError, warn
-from registry.base.units import Duration, show_count, to_count, to_seconds
+from registry.base.units import Duration, show_count, to_count, to_flag, to_seconds
 from registry.display.progress import byte_progress
+from registry.store.format.commits import RenameCommit
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Version
+from registry.store.format.maps import Input, Version
+from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 from registry.supervise.driver import Driver
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
     from registry.define.mapping import MapCall
     from registry.maintain.summary import Summary
 
-_named: dict[tuple[str, str], IdSet] = {}  # the jobs that this process's `map` calls named, by registry
 _named_stages: dict[tuple[str, str], set[str]] = {}
 _warned: set[tuple[str, str]] = set()
 
@@ -68,17 +70,25 @@ class Registry(Selection):
         on_change: Literal["error", "keep", "rerun"] = "error",
         batch: bool | int = False,
         track: str | Sequence[str] | None = None,
+        ignore: str | Sequence[str] | None = None,
     ) -> Jobs:
         """Define a job for each row of arguments, and return them. Rows that the map already has are not added again.
 
-        `args` are iterables, as for the built-in `map`, or one table, file, Query, `grid`, `rows` or `groups`.
-        `const` are keyword arguments for every call. `seed` gives each job its own repeatable random streams.
-        With `batch`, `fn` takes and returns whole arrays. `track` names arguments that hold the paths of input files.
+        args       iterables, as for the built-in `map`; or one table, file, Query, `grid`, `rows` or `groups`
+        const      keyword arguments that every call gets
+        name       the map's name; by default, the function's
+        seed       gives each job its own repeatable random streams, made from this and its arguments
+        seed_by    the only arguments that go into the seed, so that jobs which agree in them draw the same
+        on_change  if code, a file, a variable or a library has changed: "error" raises ChangedError, "keep" keeps
+                   the old results as outdated, and "rerun" sets them aside until the change is undone
+        batch      True or a number of rows: `fn` takes an array for each argument, and returns a value for each row
+        track      arguments and consts that hold the paths of input files which we could not see a call read
+        ignore     what does not count as a source: "numpy", "$USER", "logs/*", a global, a const or a column
         """
         from registry.define.mapping import MapCall
 
         self._store.check_writable("map")
-        call = MapCall(fn, args, const, name, (seed, seed_by), on_change, batch=batch, track=track)
+        call = MapCall(fn, args, const, name, (seed, seed_by), on_change, batch=batch, track=track, ignore=ignore)
         return self._define(call)
 
     def _define(self, call: "MapCall") -> Jobs:
@@ -88,18 +98,53 @@ class Registry(Selection):
         if call.queries:
             from registry.stages.defining import define_stage
 
-            recipe = define_stage(call, self._store, load_config())
-            self._mapped[call.name] = call.version
+            recipe, state = define_stage(call, self._store, load_config())
             _named_stages.setdefault(self._key, set()).add(call.name)
-            return Jobs(self, IdSet(), (call.name,), followed={call.name: recipe.digest})
-        named = call.commit(self._store, load_config())
+            jobs = Jobs(self, IdSet(), (call.name,), followed={call.name: recipe.digest})
+            map_, commit = state.find_map(call.name), state.number
+        else:
+            named, map_, commit = call.commit(self._store, load_config(), mapped_here(self._store))
+            note_mapped(self._store, named.jobs)
+            jobs = Jobs(self, named.jobs, (call.name,), self._order_of(named))
         self._mapped[call.name] = call.version
-        _named[self._key] = _named.get(self._key, IdSet()) | named.jobs
+        jobs._origin = Origin(self._store, map_, commit) if map_ else None
+        return jobs
+
+    def _order_of(self, named: Input) -> Any:
         if named.order is None:
-            return Jobs(self, named.jobs, (call.name,))
+            return None
         from registry.store.storage.parquet import read_parquet
 
-        return Jobs(self, named.jobs, (call.name,), read_parquet(self._store.files, named.order).select(["job_id"]))
+        return read_parquet(self._store.files, named.order).select(["job_id"])
+
+    def rename(self, name: str, to: str | None = None, *, arguments: Mapping[str, str] | None = None) -> None:
+        """Rename a map, its arguments or both. If that is done already, or there is no such map, it does nothing."""
+        self._rename(name, to, arguments)
+
+    def _rename(self, name: str, to: str | None, arguments: Mapping[str, str] | None) -> bool:
+        from registry.define.mapping import checked_name
+        from registry.define.reshaping import rename
+
+        self._store.check_writable("rename")
+        names = {} if arguments is None else arguments
+        if not isinstance(names, Mapping) or not all(isinstance(each, str) for pair in names.items() for each in pair):
+            raise TypeError(f'arguments must be a dict of old and new names, such as {{"n": "size"}}, not {names!r}')
+        if to is None and not names:
+            raise ValueError("Say what to rename: give the map's new name, or arguments={old: new}.")
+        name, to = checked_name(None, name or ""), None if to is None else checked_name(None, to)
+
+        def decide(state: State) -> tuple[RenameCommit | None, bool]:
+            commit = rename(state, name, to, names)
+            return commit, commit is not None
+
+        if is_done := self._store.log.transact(decide)[1]:
+            self._mapped.pop(name, None)
+        return is_done
+
+    @property
+    def maps(self) -> list[str]:
+        """The names of its maps, the oldest first."""
+        return [map_.name for map_ in self._store.log.read().maps.values()]
 
     @property
     def jobs(self) -> Jobs:
@@ -107,14 +152,18 @@ class Registry(Selection):
         state = self._store.log.read()
         fixed = IdSet.union(map_.jobs for map_ in state.maps.values() if map_.name not in state.stages)
         names = tuple(map_.name for map_ in state.maps.values())
-        return Jobs(self, fixed, names, followed=dict.fromkeys(state.stages, ""), is_whole=True)
+        jobs = Jobs(self, fixed, names, followed=dict.fromkeys(state.stages, ""), is_whole=True)
+        jobs._whole_maps = names
+        return jobs
 
     def __getitem__(self, name: str) -> Jobs:
         if not isinstance(name, str):
             raise TypeError(f"A registry is indexed by the name of a map, not by {name!r}. For one job, use result().")
         if name in (state := self._store.log.read()).stages:
             return Jobs(self, IdSet(), (name,), followed={name: ""})
-        return Jobs(self, state.map_named(name).jobs, (name,))
+        jobs = Jobs(self, state.map_named(name).jobs, (name,))
+        jobs._whole_maps = (name,)
+        return jobs
 
     def __contains__(self, name: str) -> bool:
         return self._store.log.read().find_map(name) is not None
@@ -129,10 +178,10 @@ class Registry(Selection):
         return self.jobs
 
     def _before_answer(self, snapshot: Snapshot) -> None:
-        if self._key in _warned or (self._key not in _named and self._key not in _named_stages):
+        if self._key in _warned or not (mapped_here(self._store) or self._key in _named_stages):
             return
         staged = (map_.jobs for map_ in snapshot.state.maps.values() if map_.name in _named_stages.get(self._key, ()))
-        if others := self._among(snapshot) - IdSet.union([_named.get(self._key, IdSet()), *staged]):
+        if others := self._among(snapshot) - IdSet.union([mapped_here(self._store), *staged]):
             _warned.add(self._key)
             warn(
                 f"This covers the whole registry, with {show_count(len(others), 'job')} that no `map` call of this "
@@ -185,11 +234,12 @@ class Registry(Selection):
 
         return sync(self._store, byte_progress)
 
-    def clean(self, older_than: Duration = "1d") -> "Summary":
-        """Delete the files that nothing has needed for that long."""
+    def clean(self, older_than: Duration = "1d", *, old_results: bool = False) -> "Summary":
+        """Delete the files that nothing has needed for that long. `old_results` destroys what is set aside, too."""
         from registry.maintain.clean import clean
 
-        return clean(self._store, to_seconds(older_than, "older_than", allow_zero=True), byte_progress)
+        seconds = to_seconds(older_than, "older_than", allow_zero=True)
+        return clean(self._store, seconds, byte_progress, old_results=to_flag(old_results, "old_results"))
 
     def verify(self, repair: bool = False) -> "Summary":
         """Check every file against its checksum, and name the damaged files and jobs. `repair` makes those jobs new."""

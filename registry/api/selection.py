@@ -10,6 +10,7 @@ from dataclasses import replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from registry.api.origin import Origin, mapped_here
 from registry.base import secrets
 from registry.base.backend import Backend
 from registry.base.config import load_config
@@ -21,7 +22,8 @@ from registry.display.progress import job_progress
 from registry.display.status import Overview, Status
 from registry.reading import failures
 from registry.store.format.ids import IdSet
-from registry.store.format.stages import StoredQuery
+from registry.store.format.maps import Map
+from registry.store.format.stages import NamedRows, StoredQuery
 from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
 from registry.store.stage_states import stage_states, stale_jobs, with_above
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     import duckdb
 
     from registry.api.jobs import Jobs
+    from registry.display.info import Info
     from registry.inputs.stage_query import Query
     from registry.query.reduce import ParsedQuery
     from registry.query.rewrite.statement import Statement
@@ -57,6 +60,7 @@ class Selection:
     _followed: Mapping[str, str] = {}
     _is_whole = True  # it is the registry, so a stage that waits only leaves it smaller
     _map_names: tuple[str, ...] | None = None
+    _origin: Origin | None = None  # if `map` returned it, or the Jobs that it was chosen from
     _unjudged = ""  # why jobs may be missing from it, if `where` chose them by results that were not there
 
     def __init_subclass__(cls) -> None:
@@ -87,7 +91,11 @@ class Selection:
     def _check_known(self, snapshot: Snapshot, stages: Iterable[str] | None = None) -> None:
         """Raises unless the rows of its stages, or else of these, are known."""
         state = snapshot.state
+        if self._origin:
+            self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
         for name, digest in self._followed.items():
+            if not state.find_map(name) and any(name in map_.former_names for map_ in state.maps.values()):
+                raise ChangedError(f"Stage {name!r} has been renamed since these Jobs were made. Ask for it anew.")
             if digest and name in state.stages and state.stages[name].recipe.digest != digest:
                 raise ChangedError(
                     f"Stage {name!r} has been given another query or other rows to read since `map` returned these "
@@ -236,7 +244,7 @@ class Selection:
 
         with self._session() as session:
             parsed = Condition(session, condition, params, tables)
-            snapshot = self._complete(parsed, with_results=False) or self._driver.look(self._ids).snapshot
+            snapshot = self._complete(parsed, {}, with_results=False) or self._driver.look(self._ids).snapshot
             # From the whole registry, the jobs of a stale stage can be picked too: resetting them may unblock it.
             jobs = self._ids_in(snapshot.state) if self._is_whole else self._known(snapshot)
             matching, unjudged = parsed.jobs(self._views(session, snapshot, jobs))
@@ -275,7 +283,8 @@ class Selection:
             prepared = ParsedQuery(session, query, by, params, tables)
             if prepared.tables and not partial:
                 self._require_judged()
-            snapshot = None if partial else self._complete(prepared, with_results="results" in prepared.tables)
+            named = self._named_rows(prepared.maps_read(self._store.log.read()))
+            snapshot = None if partial else self._complete(prepared, named, with_results="results" in prepared.tables)
             if snapshot is None:
                 snapshot = (
                     self._driver.look(self._ids).snapshot if "jobs" in prepared.tables else self._store.snapshot()
@@ -284,10 +293,29 @@ class Selection:
             if "results" in prepared.tables:
                 self._before_answer(snapshot)
             jobs = self._known(snapshot) if prepared.tables else IdSet()
-            prepared.prepare(self._views(session, snapshot, jobs))
+            views = self._views(session, snapshot, jobs)
+            views.named_rows = named
+            prepared.prepare(views)
             yield session, prepared
 
-    def _complete(self, statement: "Statement", *, with_results: bool) -> Snapshot | None:
+    def _named_rows(self, maps: Iterable[Map]) -> dict[str, IdSet]:
+        """On Jobs from `map`, a map's name means the rows that this process has given it, if it has given any."""
+        found, mapped = {}, mapped_here(self._store)
+        for map_ in maps if self._origin else ():
+            if (jobs := mapped & map_.jobs) and map_.name not in self._store.log.read().stages:
+                found[map_.name] = jobs
+                if others := len(map_.jobs - jobs):
+                    from registry.define.changes import tell
+
+                    tell(
+                        [
+                            f"{map_.name!r} stands for the {show_count(len(jobs), 'row')} that this script has mapped, "
+                            f"which leaves out {others:,}. On reg or reg[{map_.name!r}], it stands for all rows."
+                        ]
+                    )
+        return found
+
+    def _complete(self, statement: "Statement", rows: Mapping[str, IdSet], *, with_results: bool) -> Snapshot | None:
         """Wait for the maps that a query names, and for these jobs if `with_results`. None if that is nothing."""
         state = self._store.log.read()
         maps = statement.maps_read(state)
@@ -296,10 +324,10 @@ class Selection:
         stages = [map_.name for map_ in maps if map_.name in state.stages]
         stages += self._stage_names(state) if with_results else []
         own = self._ids if with_results else IdSet()
-        awaited = None if own is None else IdSet.union([own, *(map_.jobs for map_ in maps)])
+        awaited = None if own is None else IdSet.union([own, *(rows.get(map_.name, map_.jobs) for map_ in maps)])
         snapshot = self._wait(awaited, stages=stages).snapshot
         self._check_known(snapshot, stages)
-        named = IdSet.union(map_.jobs for map_ in statement.maps_read(snapshot.state))
+        named = IdSet.union(map_.jobs & rows.get(map_.name, map_.jobs) for map_ in statement.maps_read(snapshot.state))
         jobs = named | self._among(snapshot) if with_results else named
         if jobs - snapshot.done:
             raise failures.incomplete(self._store.files, snapshot, jobs)
@@ -391,6 +419,8 @@ class Selection:
         for observation in self._follow(self._ids):
             snapshot = observation.snapshot
             self._before_answer(snapshot)
+            if self._origin:
+                self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
             fresh = (snapshot.done & self._among(snapshot)) - given
             given |= fresh
             yield from with_arguments(files, snapshot, fresh, default)
@@ -401,13 +431,26 @@ class Selection:
                 raise failures.incomplete(files, snapshot, self._among(snapshot), instead)
             yield from with_arguments(files, snapshot, rest, default)
 
-    def sample(self, n: int, seed: int = 0) -> "Jobs":
-        """`n` of these jobs at random, or all if there are fewer: for a pilot run."""
-        jobs = self._known(self._store.snapshot())
-        count = min(to_count(n, "n", minimum=0), len(jobs))
-        ranks = random.Random(to_count(seed, "seed", minimum=0)).sample(range(len(jobs)), count)
+    def sample(self, n: int, seed: int = 0, *, by: str | Sequence[str] | None = None) -> "Jobs":
+        """`n` of these jobs at random, or all if there are fewer: for a pilot run. With `by`, `n` of each group."""
+        snapshot = self._store.snapshot()
+        jobs, n, seed = self._known(snapshot), to_count(n, "n", minimum=0), to_count(seed, "seed", minimum=0)
+        if by:
+            from registry.query.reduce import sample_by
+
+            with self._session() as session:
+                return self._subset(sample_by(session, self._views(session, snapshot, jobs), by, n, seed))
+        ranks = random.Random(seed).sample(range(len(jobs)), min(n, len(jobs)))
         order = self._order(jobs)
         return self._subset(IdSet.of(jobs.at(sorted(ranks)) if order is None else (order[r].as_py() for r in ranks)))
+
+    def info(self) -> "Info":
+        """What each map is, and what its results were made from. It runs none of your code."""
+        from registry.display.info import Info
+
+        snapshot = self._store.snapshot()
+        with self._session() as session:
+            return Info(self._store, session, snapshot, self._ids_in(snapshot.state), self._stage_names(snapshot.state))
 
     def select(
         self,
@@ -435,6 +478,8 @@ class Selection:
         stored = StoredQuery(
             query, keys, stored_params(params) if params else "", to_flag(partial, "partial"), tables=tables
         )
+        named = self._named_rows(parsed.maps_read(self._store.log.read()))
+        stored = replace(stored, named_rows=tuple(NamedRows(*each) for each in sorted(named.items())))
         if "results" in parsed.tables:
             if self._fixed is None or self._is_whole:
                 raise QueryError(

@@ -10,7 +10,18 @@ from registry.base.process import is_our_user
 from registry.base.resources import parse_resources
 from registry.base.units import to_bytes, to_count, to_flag, to_seconds
 
-KEYS = ("backend", "max_workers", "lost_after", "launch_limit", "logs", "unattended", "duckdb", "resources", "backends")
+KEYS = (
+    "backend",
+    "max_workers",
+    "lost_after",
+    "launch_limit",
+    "logs",
+    "unattended",
+    "ignore",
+    "duckdb",
+    "resources",
+    "backends",
+)
 DUCKDB_KEYS = ("threads", "memory")
 
 
@@ -23,6 +34,7 @@ class Config:
     launch_limit: int = 3
     logs: bool = True
     unattended: bool | None = None  # None: only where a stage has to wait
+    ignore: tuple[str, ...] = ()
     duckdb: dict[str, int] = field(default_factory=dict)
     resources: dict[str, Any] = field(default_factory=dict)  # as written, so that a submit's own can go on top
     backends: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -72,6 +84,10 @@ def _check(key: str, value: Any) -> Any:
         return to_seconds(value, key)
     if key in ("logs", "unattended"):
         return to_flag(value, key)
+    if key == "ignore":
+        if not isinstance(value, list) or not all(isinstance(each, str) and each for each in value):
+            raise TypeError(f'ignore must be a list of names, such as ["numpy", "$USER", "logs/*"], not {value!r}')
+        return tuple(value)
     expected: type = str if key == "backend" else dict
     if not isinstance(value, expected):
         raise TypeError(f"{key} must be {'a name' if key == 'backend' else f'a table, [{key}]'}, not {value!r}")

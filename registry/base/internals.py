@@ -15,6 +15,8 @@ from typing import Any
 
 NUMBA_HELPERS = "numba._helperlib"
 
+_MODULE_LOCKS = sys.modules["_frozen_importlib"]._module_locks
+
 # Python shows a warning once for each place, until it is told that the filters have changed.
 forget_shown_warnings: Callable[[], None] = warnings._filters_mutated  # type: ignore[attr-defined]
 
@@ -39,6 +41,14 @@ def is_lazy_module(module: object) -> bool:
 
 def is_import_machinery(frame: FrameType) -> bool:
     return frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+
+
+def is_in_an_import() -> bool:
+    """Python holds a lock for each module that it is importing, so mostly no frame need be looked at."""
+    frame: FrameType | None = sys._getframe() if _MODULE_LOCKS else None
+    while frame and not is_import_machinery(frame):
+        frame = frame.f_back
+    return frame is not None
 
 
 def native_signal_module() -> Any:

@@ -1,4 +1,4 @@
-"""batchreg map."""
+"""batchreg map and rename."""
 
 import importlib
 import importlib.util
@@ -82,9 +82,10 @@ def _import_file(path: str) -> ModuleType:
     "--on-change",
     type=click.Choice(["error", "keep", "rerun"]),
     default="error",
-    help="What to do with results that other code made.",
+    help="What to do with results whose sources have changed.",
 )
 @click.option("--track", metavar="NAME", multiple=True, help="An argument or const that holds a path. Repeatable.")
+@click.option("--ignore", metavar="NAME", multiple=True, help="A library, $VARIABLE, path or column that is no source.")
 @json_flag
 def map_(
     registry: str,
@@ -97,6 +98,7 @@ def map_(
     seed_by: tuple[str, ...],
     on_change: str,
     track: tuple[str, ...],
+    ignore: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Define a job for each row of a parameter file or a query.
@@ -118,9 +120,9 @@ def map_(
     table = parameters or existing(registry).select(select)
     with redirect_stdout(sys.stderr):  # what the user's module prints is no data of ours
         seeding = (seed, list(seed_by) or None)
-        call = MapCall(load_function(function), [table], shared, name, seeding, on_change, track=track)
+        call = MapCall(load_function(function), [table], shared, name, seeding, on_change, track=track, ignore=ignore)
     reg = Registry(registry)  # only now, so that a mistake above leaves nothing behind
-    before = reg._store.log.read().jobs
+    before = reg._store.log.read().all_jobs
     mapped = reg._define(call)
     state = reg._store.log.read()
     if select:
@@ -146,4 +148,27 @@ def _constants(pairs: tuple[str, ...]) -> dict[str, Any]:
     return constants
 
 
-COMMANDS = (map_,)
+@click.command()
+@click.argument("registry")
+@click.argument("name")
+@click.argument("to", metavar="[NEW_NAME]", required=False)
+@click.option("--argument", "pairs", metavar="OLD=NEW", multiple=True, help="Rename an argument. Repeatable.")
+@json_flag
+def rename(registry: str, name: str, to: str | None, pairs: tuple[str, ...], as_json: bool) -> None:
+    """Rename a map, its arguments or both.
+
+    No job is run again, and no seed moves.
+
+    \b
+    Example:
+      batchreg rename runs/a simulate coverage --argument n=size
+    """
+    arguments = {old: new for old, _, new in (pair.partition("=") for pair in pairs)}
+    if len(arguments) < len(pairs) or not all(all(pair) for pair in arguments.items()):
+        raise ValueError("--argument takes OLD=NEW, once for each old name.")
+    is_done = existing(registry)._rename(name, to, arguments)
+    sentence = f"Renamed {name!r}." if is_done else f"Nothing to do: that is done already, or there is no map {name!r}."
+    show_outcome(sentence, {"renamed": is_done}, as_json)
+
+
+COMMANDS = (map_, rename)

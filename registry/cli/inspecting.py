@@ -1,4 +1,4 @@
-"""batchreg errors, log and report."""
+"""batchreg info, errors, log and report."""
 
 import json
 import re
@@ -13,8 +13,8 @@ import click
 from registry.base.errors import suggest
 from registry.base.terminal import harmless
 from registry.base.units import show_count
-from registry.cli.options import json_flag, selection
-from registry.cli.output import say, show, show_json_array, show_table
+from registry.cli.options import existing, json_flag, selection
+from registry.cli.output import say, show, show_json, show_json_array, show_table
 from registry.cli.watching import looks_at
 
 if TYPE_CHECKING:
@@ -184,4 +184,23 @@ def report(jobs: "Selection", file: str) -> None:
     say(f"Wrote {file}.")
 
 
-COMMANDS = (errors, log, report)
+@click.command()
+@click.argument("registry")
+@click.option("--map", "map_name", metavar="NAME", help="Only this map.")
+@click.option("--source", is_flag=True, help="Print the source text of each version too.")
+@json_flag
+def info(registry: str, map_name: str | None, source: bool, as_json: bool) -> None:
+    """Tell what each map is, and what it was made from.
+
+    It runs none of the registry's code.
+
+    \b
+    Example:
+      batchreg info runs/a --map fit --source
+    """
+    reg = existing(registry)
+    found = (reg if map_name is None else reg[map_name]).info()
+    show_json(found._as_json(with_source=source)) if as_json else show(found._text(with_source=source))
+
+
+COMMANDS = (info, errors, log, report)

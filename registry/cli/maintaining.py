@@ -42,9 +42,10 @@ def sync(registry: str, dry_run: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("registry")
 @click.option("--older-than", metavar="DURATION", default="1d", show_default=True, help="Spare what is younger.")
+@click.option("--old-results", is_flag=True, help="Also destroy the results that are set aside.")
 @dry_run_flag
 @json_flag
-def clean(registry: str, older_than: str, dry_run: bool, as_json: bool) -> None:
+def clean(registry: str, older_than: str, old_results: bool, dry_run: bool, as_json: bool) -> None:
     """Delete the files that nothing needs any more.
 
     \b
@@ -55,7 +56,7 @@ def clean(registry: str, older_than: str, dry_run: bool, as_json: bool) -> None:
     from registry.maintain.clean import clean
 
     seconds = to_seconds(older_than, "--older-than", allow_zero=True)
-    _finish(clean(existing(registry)._store, seconds, byte_progress, dry_run=dry_run), as_json)
+    _finish(clean(existing(registry)._store, seconds, byte_progress, old_results=old_results, dry_run=dry_run), as_json)
 
 
 @click.command()

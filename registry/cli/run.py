@@ -13,7 +13,7 @@ from registry.cli.options import json_flag
 from registry.cli.output import show, show_json, show_status
 from registry.cli.running import submit_options
 
-_FROM_MAP = ("name", "seed", "track", "on_change")
+_FROM_MAP = ("name", "seed", "track", "on_change", "ignore")
 
 
 @click.command()
@@ -57,13 +57,13 @@ def run(
     from registry.dispatch.submit import submitting
     from registry.dispatch.submit.request import make_request
 
-    name, seed, track, on_change = (options.pop(key) for key in _FROM_MAP)
+    name, seed, track, on_change, ignore = (options.pop(key) for key in _FROM_MAP)
     function, config = command(template, shell=shell, parse=parse), load_config()
     request = make_request(config, options)
     if parameters and null:
         raise ValueError("-0 is for inputs on stdin, so it can't go with a parameter file.")
     rows = parameters or _inputs(function, null)
-    call = MapCall(function, [rows], None, name, (seed, None), on_change, track=track)
+    call = MapCall(function, [rows], None, name, (seed, None), on_change, track=track, ignore=ignore)
     reg = Registry(registry)  # only now, so that a mistake above leaves nothing behind
     try:
         jobs = reg._define(call)

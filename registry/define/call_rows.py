@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 from registry.base.config import Config
 from registry.base.errors import StorageError
 from registry.base.units import show_count
+from registry.freezing import pickles
 from registry.inputs.arguments import ArgumentSource, keys_source
 from registry.store.format import layout
 from registry.store.format.ids import MAX_JOBS, IdSet
-from registry.store.format.maps import Axis, Map
+from registry.store.format.maps import AddedArgument, Axis, Map
 from registry.store.storage.files import Files
 from registry.store.storage.locations import open_files
 from registry.store.store import Store
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
 class CallRows:
     """Every combination of the rows of its axes; or, once `split_groups` has run, a row for each group."""
 
-    def __init__(self, store: Store, config: Config) -> None:
-        self.store, self.config = store, config
+    def __init__(self, store: Store, config: Config, *, tells_order: bool) -> None:
+        self.store, self.config, self.tells_order = store, config, tells_order
+        self.named_code: set[tuple[str, str, bytes]] = set()  # the user's functions and classes that may be in them
+        self.filled: set[str] = set()  # the map's added arguments that the call lacks
         self.axes: list[Axis] = []
         self.split: Split | None = None
         self._hash = hashlib.sha256()
@@ -71,7 +75,8 @@ class CallRows:
         else:
             from registry.define.stored_rows import spool
 
-            axis, digest = spool(source, self.files, self.store.objects.put, repeats)
+            axis, digest = spool(source, self.files, self.store.objects.put, self.tells_order, repeats)
+            self.named_code |= pickles.named_code
             self._has_repeats = repeats is not None
         self.add_axis(axis, digest)
         return axis, digest
@@ -81,6 +86,19 @@ class CallRows:
         self.axes.append(axis)
         self._hash.update(digest)
         check_size(self.count)
+
+    def add_stored(self, axis: Axis, digest: str) -> None:
+        """One whose files are in the registry."""
+        stored = self.store.files
+        copies = (self.files.receive(os.path.basename(ref["path"]), stored.checked_blocks(ref)) for ref in axis.files)
+        self.add_axis(replace(axis, files=tuple(copies)), bytes.fromhex(digest))
+
+    def fill(self, argument: AddedArgument) -> None:
+        """Give every row the first value of this argument, which the call does not pass."""
+        if argument.name not in self.filled:
+            self.filled.add(argument.name)
+            vars(self).pop("numbered", None)
+            self.add_stored(argument.values[0].axis, argument.values[0].digest)
 
     def split_groups(self, table: Any, by: list[str], map_: Map) -> None:
         """It reads no further than the table's digest if the map knows that, and splits at most once."""

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=MapCommit)
 
 
-def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows, on_change: str) -> tuple[C, Input]:
-    """Also returns the jobs of these rows. `on_change` is for groups whose rows have changed."""
+def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows) -> tuple[C, Input]:
+    """Also returns the jobs of these rows."""
     files, next_id = rows.store.files, snapshot.state.next_id
     map_ = replace(map_, jobs=map_.all_jobs)  # a row that was set aside is the same job when it comes back
     has_files = any(axis.files for axis in rows.axes)
@@ -29,7 +29,6 @@ def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows, on_chang
 
             restore_parts(files, map_, rows.files, rows.axes)
         return commit, known
-    is_current = True
     if not rows.count:
         named = Input(IdSet())
     elif not map_.jobs and not has_files:  # nothing to compare, nothing to write
@@ -42,29 +41,19 @@ def with_rows(commit: C, snapshot: Snapshot, map_: Map, rows: CallRows, on_chang
         placement = Placement(rows.numbered, files, map_, next_id, rows.config)
         if placement.missing:
             rows.refuse_secrets(rows.axes, placement.missing)
-        commit, is_current = with_placement(commit, files, snapshot, map_, placement, rows.split, on_change)
+        commit = with_placement(commit, files, snapshot, map_, placement, rows.split)
         named = placement.write_input()
     rows.keep(paths_of(commit))
-    return (replace(commit, digest=rows.digest, input=named) if is_current else commit), named
+    return replace(commit, digest=rows.digest, input=named), named
 
 
 def with_placement(
-    commit: C,
-    files: Files,
-    snapshot: Snapshot,
-    map_: Map,
-    placement: "Placement",
-    split: "Split | None",
-    on_change: str,
-) -> tuple[C, bool]:
-    """With the rows that the map lacks written. Also returns whether every group now has the rows of `split`."""
+    commit: C, files: Files, snapshot: Snapshot, map_: Map, placement: "Placement", split: "Split | None"
+) -> C:
+    """With the rows that the map lacks written."""
     check_size(snapshot.state.next_id + len(placement.missing))
-    is_current = True
     if split:
         from registry.define.placing import index_groups
 
-        groups, changed, is_current = index_groups(
-            files, snapshot, map_, placement.ids(), split, on_change, commit.reset
-        )
-        commit = replace(commit, groups=tuple(groups), reset=commit.reset | changed)
-    return replace(commit, part=placement.write_part()), is_current
+        commit = replace(commit, groups=tuple(index_groups(files, map_, placement.ids(), split)))
+    return replace(commit, part=placement.write_part())

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from registry.base.config import Config
-from registry.define.stored_rows import JobRows, key_columns, write_axis
+from registry.define.stored_rows import JobRows, key_columns, without_orders, write_axis
 from registry.query.quoting import identifier
 from registry.store.arguments import REPEAT
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Map, Part
 from registry.store.storage.files import Files, random_name, side_by_side
 from registry.values import arrays
-from registry.values.names import parse_column
+from registry.values.names import has_order, parse_column
 
 _MOST_NEW = 4096
 _MOST_KNOWN = 1 << 16
@@ -31,6 +31,7 @@ class _KnownRows:
     def __init__(self) -> None:
         self.parts: Sequence[Part] = ()
         self.ids: dict[Hashable, int] = {}
+        self.twins: dict[Hashable, list[int]] = {}  # of the rows with dicts, by their keys without the orders
 
 
 _known: WeakKeyDictionary[Files, dict[int, _KnownRows]] = WeakKeyDictionary()
@@ -43,29 +44,45 @@ def is_small(rows: JobRows, map_: Map) -> bool:
 
 def find_rows(rows: JobRows, files: Files, map_: Map) -> list[int | None]:
     """For each row, the id of its job if the map has it."""
+    with _lock:
+        known = _known_rows(files, map_)
+        found = [known.ids.get(key) for table in rows.tables() for key in row_keys(table)]
+    return [job_id if job_id is not None and job_id in map_.jobs else None for job_id in found]
 
+
+def find_twins(rows: JobRows, files: Files, map_: Map, among: IdSet, config: Config) -> IdSet:
+    """The jobs that are one of these rows if the order of dicts does not count."""
+    rows = rows.without_orders()
+    if not is_small(rows, map_):
+        return IdSet.from_arrow(_joined(rows, JobRows(files, map_.parts, among).without_orders(), config).drop_null())
+    with _lock:
+        twins = _known_rows(files, map_).twins
+        keys = (key for table in rows.tables() for key in row_keys(table))
+        return IdSet.of(job_id for key in keys for job_id in twins.get(key, ())) & among
+
+
+def _known_rows(files: Files, map_: Map) -> _KnownRows:
     def read(part: Part) -> list[pa.Table]:
         rows = JobRows(files, [part], part.jobs & map_.jobs)
         names = {"job_id", *rows.key_names()}  # the values themselves may be gigabytes
         return [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
 
-    with _lock:
-        known = _known.setdefault(files, {}).setdefault(map_.number, _KnownRows())
-        if known.parts != map_.parts[: len(known.parts)]:
-            known.parts, known.ids = (), {}
-        for tables in side_by_side(read, map_.parts[len(known.parts) :]):
-            for table in tables:
-                known.ids.update(_with_ids(table))
-        known.parts = map_.parts
-        found = [known.ids.get(key) for table in rows.tables() for key in _keys(table)]
-    return [job_id if job_id is not None and job_id in map_.jobs else None for job_id in found]
+    known = _known.setdefault(files, {}).setdefault(map_.number, _KnownRows())
+    if known.parts != map_.parts[: len(known.parts)]:
+        known.parts, known.ids, known.twins = (), {}, {}
+    for table in chain.from_iterable(side_by_side(read, map_.parts[len(known.parts) :])):
+        known.ids.update(_with_ids(table))
+        for key, job_id in _with_ids(without_orders(table)) if has_order(table.column_names) else ():
+            known.twins.setdefault(key, []).append(job_id)
+    known.parts = map_.parts
+    return known
 
 
 def _with_ids(table: pa.Table) -> Iterator[tuple[Hashable, int]]:
-    return zip(_keys(table), table["job_id"].to_pylist(), strict=True)
+    return zip(row_keys(table), table["job_id"].to_pylist(), strict=True)
 
 
-def _keys(table: pa.Table) -> Iterator[Hashable]:
+def row_keys(table: pa.Table) -> Iterator[Hashable]:
     columns = dict(sorted(key_columns(table).items()))
     for cells in zip(*(column.to_pylist() for column in columns.values()), strict=True):
         yield tuple((name, _short(cell)) for name, cell in zip(columns, cells, strict=True) if cell is not None)
@@ -83,12 +100,12 @@ def with_repeats(rows: JobRows, spool_files: Files, config: Config) -> JobRows:
     (part,) = rows.parts
     numbers = []
     for axis in part.axes:
-        alone = JobRows.of(spool_files, [axis], axis.rows)
+        alone = JobRows.of(spool_files, [axis], axis.rows).without_orders()
         if axis.files and not _plainly_distinct(alone):
             numbers.append(_repeats(alone, spool_files, config))
     if not any(map(len, numbers)):
         return rows
-    repeats = numbers[0] if len(part.axes) == 1 else _repeats(rows, spool_files, config)
+    repeats = numbers[0] if len(part.axes) == 1 else _repeats(rows.without_orders(), spool_files, config)
 
     def numbered() -> Iterator[pa.Table]:
         repeated, start = IdSet.from_arrow(repeats["job_id"]), 0
@@ -146,10 +163,10 @@ def match(rows: JobRows, files: Files, map_: Map, config: Config) -> tuple[IdSet
     """The jobs that are the first rows in turn, and for each later row its job's id or null."""
     if not map_.jobs:
         return IdSet(), None
-    if is_small(rows, map_):
+    if is_small(rows, map_) and rows.has_orders:
         ids = find_rows(rows, files, map_)
         return IdSet(), arrays.with_nulls(arrays.integers, ids) if ids.count(None) < len(ids) else None
-    known = JobRows(files, map_.parts, map_.jobs)
+    known = JobRows(files, map_.parts, map_.jobs, has_orders=rows.has_orders)
     start, found = _in_place(rows, known)
     prefix = map_.jobs.slice(0, start)
     rest, others = IdSet.span(start, len(rows.jobs)), map_.jobs - prefix
@@ -228,6 +245,7 @@ def _key_type(tag: str) -> pa.DataType:
         "bigint": pa.string(),
         "bytes": pa.binary(),
         "identity": pa.binary(),
+        "order": pa.binary(),
         "date": pa.date32(),
         "time": pa.time64("us"),
         "datetime": pa.timestamp("us"),

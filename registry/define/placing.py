@@ -8,17 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from registry.base.config import Config
-from registry.base.errors import ChangedError, DamageError
-from registry.base.units import show_count
+from registry.base.errors import DamageError
 from registry.define.matching import match
 from registry.define.stored_rows import JobRows, write_axis
-from registry.define.versions import WAYS_OUT
 from registry.inputs.groups.grouping import Split
 from registry.store.arguments import GROUP, GROUP_DIGEST, ArgumentReader, write_id_list
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Axis, GroupIndex, Input, Map, Part
-from registry.store.snapshot import Snapshot
 from registry.store.storage.files import FileRef, Files
 from registry.store.storage.parquet import write_parquet
 from registry.values import arrays
@@ -51,7 +48,7 @@ class Placement:
         if not missing:
             return None
         axes = rows.parts[0].axes
-        if missing == rows.jobs:
+        if missing == rows.jobs and rows.has_orders:
             axes = tuple(replace(axis, files=tuple(map(self._publish, axis.files))) for axis in axes)
         elif missing.is_span() and len(axes) == 1 and not axes[0].files:
             axes = (replace(axes[0], rows=len(missing), start=axes[0].start + missing.start * axes[0].step),)
@@ -89,34 +86,30 @@ def restore_parts(files: Files, map_: Map, spool_files: Files, spooled: Sequence
                 files.receive(ref["path"], spool_files.checked_blocks(same), atomic=True)
 
 
-def index_groups(
-    files: Files, snapshot: Snapshot, map_: Map, ids: pa.Array, split: Split, on_change: str, resetting: IdSet
-) -> tuple[list[GroupIndex], IdSet, bool]:
-    """For the job `ids` of a split's groups: a new index, the jobs to reset, and whether all now have these rows."""
-    job_ids: Sequence[int] = ids.to_pylist()
-    known = IdSet.from_arrow(ids) & IdSet.union(index.jobs for index in map_.groups)
-    stored = {}
-    if known:
-        table = ArgumentReader(files).groups(map_, known)
-        stored = dict(zip(table["job_id"].to_pylist(), table[GROUP_DIGEST].to_pylist(), strict=True))
-    differing = IdSet.of(j for j, digest in zip(job_ids, split.digests, strict=True) if stored.get(j) != digest)
-    settled = (differing & (snapshot.done | snapshot.pending)) - resetting
-    if settled and on_change == "error":
-        from registry.reading.failures import show_arguments
-
-        example = show_arguments(files, snapshot, settled.start)
-        raise ChangedError(
-            f"In map {map_.name!r}, the rows of {show_count(len(settled), 'group')} that are done, queued or running "
-            f"have changed, such as {example}. {WAYS_OUT}"
-        )
-    kept = settled if on_change == "keep" else IdSet()
-    if not (placed := differing - (kept & snapshot.pending)):
-        return [], IdSet(), not kept
-    # A result that is kept stays marked as of other rows, but after a reset its job gets the new ones.
-    digests = ["kept" if job_id in kept else digest for job_id, digest in zip(job_ids, split.digests, strict=True)]
-    table = arrays.table_of({"job_id": ids, GROUP: arrays.texts(split.places), GROUP_DIGEST: arrays.texts(digests)})
-    table = placed.keep_rows(table).sort_by("job_id")
+def index_groups(files: Files, map_: Map, ids: pa.Array, split: Split) -> list[GroupIndex]:
+    """For those of a split's groups, whose jobs are `ids`, that the map has with other rows or not at all."""
+    stored = _digests(files, map_, map_.groups, IdSet.from_arrow(ids))
+    pairs = zip(ids.to_pylist(), split.digests, strict=True)
+    if not (placed := IdSet.of(job_id for job_id, digest in pairs if stored.get(job_id) != digest)):
+        return []
+    columns = {"job_id": ids, GROUP: arrays.texts(split.places), GROUP_DIGEST: arrays.texts(split.digests)}
+    table = placed.keep_rows(arrays.table_of(columns)).sort_by("job_id")
     index = write_parquet(files, layout.new_jobs_file(map_.number), table.schema, [table])
     places = "\n".join(table[GROUP].to_pylist())
     used: tuple[FileRef, ...] = tuple(ref for ref in split.files if ref["path"] in places)
-    return [GroupIndex(placed, index, used, split.objects)], (placed - kept) & map_.jobs, not kept
+    return [GroupIndex(placed, index, used, split.objects)]
+
+
+def changed_groups(files: Files, map_: Map, old: Sequence[GroupIndex], jobs: IdSet) -> IdSet:
+    """Those of these jobs whose rows are not as `old` has them."""
+    now_by_file = {each.index["path"]: each.jobs for each in map_.groups}
+    moved = IdSet.union((each.jobs & jobs) - now_by_file.get(each.index["path"], IdSet()) for each in old)
+    now = _digests(files, map_, map_.groups, moved)
+    return IdSet.of(job_id for job_id, digest in _digests(files, map_, old, moved).items() if now.get(job_id) != digest)
+
+
+def _digests(files: Files, map_: Map, indexes: Sequence[GroupIndex], jobs: IdSet) -> dict[int, str]:
+    if not (jobs := jobs & IdSet.union(index.jobs for index in indexes)):
+        return {}
+    table = ArgumentReader(files).groups(replace(map_, groups=tuple(indexes)), jobs)
+    return dict(zip(table["job_id"].to_pylist(), table[GROUP_DIGEST].to_pylist(), strict=True))

@@ -20,7 +20,7 @@ from registry.values import arrays
 from registry.values.carrying import objects_in
 from registry.values.cells import PLAIN_TAGS, CellWriter, find_secret, refusal
 from registry.values.foreign import column_cells, slice_column
-from registry.values.names import ARGUMENT, IDENTITY, by_name, is_fields, named, parse_column
+from registry.values.names import ARGUMENT, IDENTITY, ORDER, by_name, is_fields, is_order, named, parse_column
 
 _BLOCK_ROWS = 1 << 16
 _BLOCK_BYTES = 8 << 20
@@ -30,11 +30,15 @@ _NAN_BITS = 0x7FF8 << 48
 
 def is_identifying(column: str) -> bool:
     parsed = parse_column(column)
-    return parsed is not None and parsed.tag in (*PLAIN_TAGS, IDENTITY)
+    return parsed is not None and parsed.tag in (*PLAIN_TAGS, IDENTITY, ORDER)
 
 
 def spool(
-    source: ArgumentSource, spool_files: Files, put: Callable[[bytes], str], repeats: Sequence[int] | None = None
+    source: ArgumentSource,
+    spool_files: Files,
+    put: Callable[[bytes], str],
+    tells_order: bool,
+    repeats: Sequence[int] | None = None,
 ) -> tuple[Axis, bytes]:
     """An axis whose files are in `spool_files`, and a digest of its rows."""
     objects: dict[str, None] = {}
@@ -42,7 +46,7 @@ def spool(
 
     def tables() -> Iterator[pa.Table]:
         numbers = iter(repeats or ())
-        for table in _encoded(source, CellWriter(put, arguments=True)):
+        for table in _encoded(source, CellWriter(put, arguments=True, orders=tells_order)):
             for cells in by_name(arrays.columns_of(table), ARGUMENT).values():
                 objects.update(dict.fromkeys(objects_in(cells)))
             if any(here := list(islice(numbers, len(table)))):
@@ -90,7 +94,8 @@ def _encoded(source: ArgumentSource, writer: CellWriter) -> Iterator[pa.Table]:
 
 def _cells(values: Any, writer: CellWriter) -> dict[str, pa.Array]:
     if isinstance(values, Cells):
-        return {tag: column for tag, column in values.by_tag.items() if column.null_count < len(column)}
+        used = {tag: column for tag, column in values.by_tag.items() if column.null_count < len(column)}
+        return {tag: column for tag, column in used.items() if tag != ORDER or writer.tells_order}
     return column_cells(values, writer)
 
 
@@ -155,8 +160,8 @@ def _distinct(fields: Iterable[pa.Field]) -> Sequence[pa.Field]:
 class JobRows:
     """Jobs of some parts, by ascending id."""
 
-    def __init__(self, files: Files, parts: Sequence[Part], jobs: IdSet) -> None:
-        self.parts, self.jobs, self.files = parts, jobs, files
+    def __init__(self, files: Files, parts: Sequence[Part], jobs: IdSet, *, has_orders: bool = True) -> None:
+        self.parts, self.jobs, self.files, self.has_orders = parts, jobs, files, has_orders
         self._reader = ArgumentReader(files)
 
     @classmethod
@@ -165,15 +170,25 @@ class JobRows:
         return cls(files, [Part(0, count, tuple(axes))], IdSet.span(0, count))
 
     def only(self, jobs: IdSet) -> "JobRows":
-        return JobRows(self.files, self.parts, jobs)
+        return JobRows(self.files, self.parts, jobs, has_orders=self.has_orders)
+
+    def without_orders(self) -> "JobRows":
+        """So that rows are the same if they differ only in the order of a dict."""
+        return JobRows(self.files, self.parts, self.jobs, has_orders=False)
 
     def tables(self, jobs: IdSet | None = None) -> Iterator[pa.Table]:
         for part in self.parts:
             for ids in ((self.jobs if jobs is None else jobs) & part.jobs).windows(window_rows(part)):
-                yield self._reader.read(part, ids)
+                table = self._reader.read(part, ids)
+                yield table if self.has_orders else without_orders(table)
 
     def key_names(self) -> set[str]:
-        return {name for part in self.parts for name in part.columns if is_identifying(name) or name == REPEAT}
+        names = {name for part in self.parts for name in part.columns if is_identifying(name) or name == REPEAT}
+        return {name for name in names if self.has_orders or not is_order(name)}
+
+
+def without_orders(table: pa.Table) -> pa.Table:
+    return table.drop_columns(list(filter(is_order, table.column_names)))
 
 
 def key_columns(table: pa.Table) -> dict[str, pa.Array]:

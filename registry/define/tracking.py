@@ -10,16 +10,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from registry.base.errors import ChangedError
-from registry.base.units import show_count
 from registry.define.extending import C
 from registry.define.stored_rows import JobRows
-from registry.define.versions import WAYS_OUT
 from registry.inputs.input_files import FileFacts, Found, find_changes, first_difference
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Axis, Map, Tracked
-from registry.store.snapshot import Snapshot
 from registry.store.storage.files import FileRef, Files
 from registry.store.storage.parquet import read_parquet, write_parquet
 from registry.values import arrays
@@ -27,7 +23,6 @@ from registry.values.names import ARGUMENT, by_name, is_hidden
 
 _TEXTS = ("str", "list:str", "tuple:str")
 _NOTHING = ("none", "list:none", "tuple:none")
-_KEPT = ((b"", -1, -1, b"kept"),)  # stands for content that some results were made from, and is gone
 
 
 class TrackedFiles:
@@ -41,51 +36,30 @@ class TrackedFiles:
         self._files, self._arguments, self._const = files, tuple(arguments), set(const)
         self._paths = list(dict.fromkeys([*self._const, *paths]))
 
-    def add_to(self, commit: C, snapshot: Snapshot, map_: Map, on_change: str) -> C:
-        """The commit, with the files as they are now, and with the resets that their changes bring."""
-        before = read_index(self._files, map_.tracked.index) if map_.tracked else {}
-        names = tuple(dict.fromkeys((*(map_.tracked.arguments if map_.tracked else ()), *self._arguments)))
-        now = find_changes(self._paths, before, self._folder)
-        edited = {
-            path: file
-            for path, found in now.items()
-            if path in before and (file := first_difference(path, before[path], found))
-        }
-        having = self._jobs_having(map_, names, set(edited))
-        changed = IdSet.union(having.values())
-        settled = (changed & (snapshot.done | snapshot.pending)) - commit.reset
-        outdated = [path for path, jobs in having.items() if jobs & settled]
-        if outdated and on_change == "error":
-            more = f" and {show_count(len(outdated) - 1, 'other')}" if len(outdated) > 1 else ""
-            raise ChangedError(
-                f"The content of the tracked file {os.fsdecode(edited[outdated[0]])!r}{more} has changed. Map "
-                f"{map_.name!r} has {show_count(len(settled), 'job')} done, queued or running with that. {WAYS_OUT}"
-            )
-        if on_change == "keep":
-            now |= dict.fromkeys(outdated, _KEPT)
-        else:  # a worker that has not yet heard of a cancel could still bring a result of the old content
-            uncertain = snapshot.cancelled | snapshot.failed if on_change == "rerun" else snapshot.cancelled
-            commit = replace(commit, reset=commit.reset | settled | (changed & (uncertain - snapshot.maybe_started)))
-        if map_.tracked and all(before.get(path) == found for path, found in now.items()):
-            return (
-                commit
-                if names == map_.tracked.arguments
-                else replace(commit, tracked=Tracked(names, map_.tracked.index))
-            )
-        if not self._paths:
-            return commit
-        return replace(commit, tracked=Tracked(names, write_index(self._files, map_, before | now)))
+    def add_to(self, commit: C, map_: Map) -> C:
+        """The commit, with the files as they are now."""
+        old = map_.tracked
+        before = read_index(self._files, old.index) if old else {}
+        names = tuple(dict.fromkeys((*(old.arguments if old else ()), *self._arguments)))
+        const = tuple(sorted(map(os.fsdecode, self._const))) if self._const or not old else old.const
+        if now := find_changes(self._paths, before, self._folder):
+            return replace(commit, tracked=Tracked(names, write_index(self._files, map_, before | now), const))
+        return replace(commit, tracked=Tracked(names, old.index, const)) if old and names != old.arguments else commit
 
-    def _jobs_having(self, map_: Map, names: Sequence[str], paths: set[bytes]) -> dict[bytes, IdSet]:
-        found: dict[bytes, list[int]] = {}
-        if paths - self._const:
-            for table in JobRows(self._files, map_.parts, map_.all_jobs).tables():
-                for rows, values in _paths_in(table, names):
-                    ids = table["job_id"].take(rows).to_pylist()
-                    for job_id, path in zip(ids, values.to_pylist(), strict=True):
-                        if path in paths:
-                            found.setdefault(path, []).append(job_id)
-        return {path: IdSet.of(ids) for path, ids in found.items()} | dict.fromkeys(paths & self._const, map_.all_jobs)
+
+def changed_files(files: Files, map_: Map, old: FileRef, jobs: IdSet) -> dict[bytes, IdSet]:
+    """Each tracked file that is not as the index `old` has it, with those of these jobs that have it."""
+    assert map_.tracked
+    before, now = read_index(files, old), read_index(files, map_.tracked.index)
+    differences = ((path, first_difference(path, found, now[path])) for path, found in before.items() if path in now)
+    edited = {path: file for path, file in differences if file}
+    const, found = set(map(os.fsencode, map_.tracked.const)), dict[bytes, list[int]]()
+    for table in JobRows(files, map_.parts, jobs).tables() if edited.keys() - const else ():
+        for rows, values in _paths_in(table, map_.tracked.arguments):
+            for job_id, path in zip(table["job_id"].take(rows).to_pylist(), values.to_pylist(), strict=True):
+                if path in edited:
+                    found.setdefault(edited[path], []).append(job_id)
+    return {file: IdSet.of(ids) for file, ids in found.items()} | {edited[path]: jobs for path in edited.keys() & const}
 
 
 def paths_of_axes(files: Files, axes: Iterable[Axis], names: Sequence[str]) -> Iterator[bytes]:

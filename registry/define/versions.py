@@ -2,29 +2,29 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from registry.base import secrets
-from registry.base.errors import ChangedError, DamageError, suggest
-from registry.base.units import show_count, to_count
+from registry.base.errors import DamageError, suggest
+from registry.base.units import to_count
+from registry.freezing.describe.outside import ORDER
 from registry.freezing.describe.reach import ASSUMPTIONS, NAMED_BY_ARGUMENT
 from registry.freezing.freeze import FrozenCode
-from registry.store.format.ids import IdSet
+from registry.sources import libraries, variables
+from registry.sources.places import Ignored
 from registry.store.format.maps import Map, Version
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 
-ON_CHANGE = ("error", "keep", "rerun")
-WAYS_OUT = (
-    'Pass on_change="rerun" to run them again, on_change="keep" to keep them as they are, '
-    "or name= to start a new map beside this one."
-)
 
-
-def make_version(frozen: FrozenCode, call: str, names: Sequence[str], seed: Any, seed_by: Any) -> Version:
+def make_version(
+    frozen: FrozenCode, call: str, names: Sequence[str], seed: Any, seed_by: Any, ignored: Sequence[str]
+) -> Version:
     """Without its `code`, which is stored only if it turns out to be needed."""
     if seed is not None:
         seed = to_count(seed, "seed", minimum=0)
@@ -41,9 +41,10 @@ def make_version(frozen: FrozenCode, call: str, names: Sequence[str], seed: Any,
     dependencies = frozen.dependencies | {"seed": str(seed), "seed_by": str(seed_by)}
     if call == "group":
         dependencies["the use of groups"] = "yes"
-    return Version(
-        _hash(sorted(dependencies.items())), dependencies, frozen.stamp, {}, call, tuple(names), seed, seed_by
-    )
+    sources = frozen.outside.sources
+    key = _hash([*sorted(dependencies.items()), *sorted(sources.items())])
+    version = Version(key, dependencies, frozen.stamp, {}, call, tuple(names), seed, seed_by)
+    return replace(version, sources=sources, ignored=tuple(ignored))
 
 
 def _hash(value: Any) -> str:
@@ -52,16 +53,31 @@ def _hash(value: Any) -> str:
 
 def recognise(version: Version, frozen: FrozenCode, map_: Map) -> Version:
     """The version under the id of a stored one that it equals, in all that the stored one tracked."""
+    if version.seed_by:  # by the names that the seeds go by
+        first_names = sorted(map(map_.shape.first_name, version.seed_by))
+        version = replace(version, dependencies=version.dependencies | {"seed_by": str(first_names)})
     not_of_code = {label: digest for label, digest in version.dependencies.items() if label not in frozen.dependencies}
     unconcealed = replace(version, dependencies=version.dependencies | frozen.unconcealed_dependencies)
     for stored in sorted(map_.versions.values(), key=lambda stored: stored.id != map_.version):
         if is_same_code(stored, version) or is_same_code(stored, unconcealed):
-            return replace(version, id=stored.id, dependencies=stored.dependencies | version.dependencies)
+            return _as_stored(version, stored)
         if _is_of_format_1(stored) and stored.dependencies == frozen.format_1_dependencies | not_of_code:
             return replace(version, id=stored.id)
     while version.id in map_.versions:  # taken by other code, which has come to track more than its id says
         version = replace(version, id=_hash(version.id))
     return version
+
+
+def _as_stored(version: Version, stored: Version) -> Version:
+    """What is ignored keeps the digest that it had, so that a change shows if it is no longer ignored."""
+    is_ignored = Ignored(version.ignored).has_label
+
+    def merged(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
+        return old | {label: digest for label, digest in new.items() if not is_ignored(label)}
+
+    dependencies = merged(stored.dependencies, version.dependencies)
+    sources = version.sources if stored.sources is None else merged(stored.sources, version.sources or {})
+    return replace(version, id=stored.id, dependencies=dependencies, sources=sources)
 
 
 def is_same_code(old: Version, new: Version) -> bool:
@@ -77,15 +93,37 @@ def version_to_store(
     what this `map` was given. But a pickle can differ on each run, and a finished script must write nothing.
     """
     stored = map_.versions.get(version.id)
-    if stored and stored.code and replace(stored, code={}, dependencies=version.dependencies) == version:
+    tracked: dict[str, Any] = {"dependencies": version.dependencies, "sources": version.sources}
+    if stored and stored.code and replace(stored, code={}, **tracked) == version:
         has_work = bool(map_.jobs - snapshot.done - snapshot.pending)
         if adds_work or has_work:
-            will_do = stored.code["bundle"] == frozen.bundle_name and stored.dependencies == version.dependencies
+            will_do = stored.code["bundle"] == frozen.bundle_name and replace(stored, **tracked) == stored
         else:  # for the sake of a later reset
             will_do = stored.code.get("settings") == frozen.settings.digest
         if will_do and ("secrets" in stored.code or not frozen.has_secrets):
             return None
-    return replace(version, code=frozen.store(store.objects) | {"root": store.files.url})
+    return replace(version, code=frozen.store(store.objects) | {"root": store.files.url} | _facts(stored, frozen))
+
+
+def _facts(stored: Version | None, frozen: FrozenCode) -> dict[str, Any]:
+    """For `info` and for errors. Nothing is decided by them."""
+    if stored and "time" in stored.code:
+        return {key: stored.code[key] for key in ("time", "git", "functions", "const")}
+    from registry.values.labels import label_of
+
+    const = {
+        name: secrets.current().hide_in_excerpt(label_of(secrets.conceal(each))) for name, each in frozen.const.items()
+    }
+    return {"time": time.time(), "git": _git_commit(), "functions": frozen.outside.functions, "const": const}
+
+
+def _git_commit() -> str:
+    import subprocess
+
+    if any((folder / ".git").exists() for folder in (Path.cwd(), *Path.cwd().parents)):
+        with suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(["git", "rev-parse", "HEAD"], stderr=subprocess.DEVNULL, text=True).strip()
+    return ""
 
 
 def without_secrets(store: Store, map_: Map, version: Version, frozen: FrozenCode) -> list[Version]:
@@ -114,39 +152,27 @@ def _changed_labels(old: Version, new: Version) -> list[str]:
     labels = (
         label for label in new.dependencies | old.dependencies if label in in_both or not label.endswith(optional)
     )
-    return [label for label in labels if old.dependencies.get(label) != new.dependencies.get(label)]
+    changed = [label for label in labels if old.dependencies.get(label) != new.dependencies.get(label)]
+    if old.sources is not None and new.sources is not None:
+        # A variable that is not set has no label. Any other label comes or goes only with a change of the code.
+        in_both = old.sources.keys() & new.sources.keys()
+        others = (label for label in new.sources | old.sources if label in in_both or label.startswith(variables.LABEL))
+        changed += [label for label in others if old.sources.get(label) != new.sources.get(label)]
+    is_ignored = Ignored(new.ignored).has_label
+    return [label for label in changed if not is_ignored(label)]
 
 
 def differences(old: Version, new: Version) -> str:
-    labels = _changed_labels(old, new)
-    return ", ".join(labels[:8]) + (f" and {len(labels) - 8} more" if len(labels) > 8 else "")
-
-
-def to_rerun(snapshot: Snapshot, map_: Map, version: Version, on_change: str) -> IdSet:
-    """The jobs that a change of code resets. Raises if the user has not said what a change should do."""
-    is_settled = on_change == "keep" or (on_change == "error" and map_.version == version.id)
-    if is_settled or map_.versions.keys() <= {version.id}:
-        return IdSet()  # without a look at each result file, of which a map that grows in rounds has many
-    others = {key: jobs for key, jobs in snapshot.by_version(map_.number).items() if key != version.id}
-    jobs = IdSet.union(others.values())
-    if on_change == "rerun":
-        failed = (
-            result_file.failed
-            for result_file in snapshot.result_files
-            if result_file.map == map_.number and result_file.version != version.id
-        )
-        return IdSet.union([jobs, *failed])
-    if jobs:
-        old = map_.versions[map_.version if map_.version in others else next(iter(others))]
-        raise ChangedError(
-            f"Map {map_.name!r} has {show_count(len(jobs), 'job')} done, queued or running with other code. "
-            f"What changed: {differences(old, version)}. {WAYS_OUT}"
-        )
-    # A worker that has not yet heard of a cancel could still bring results of the old code.
-    stale = (
-        map_plan.jobs & run.unrecorded & snapshot.cancelled
-        for run in snapshot.runs.values()
-        for map_plan in run.submission.map_plans
-        if map_plan.map == map_.number and map_plan.version.id != version.id and not run.submission.options.run_once
-    )
-    return IdSet.union(stale)
+    labels, words = _changed_labels(old, new), []
+    for label in labels:
+        if label.startswith(libraries.LABEL) and old.sources and new.sources:
+            words.append(f"{label} (from {old.sources[label]} to {new.sources[label]})")
+        elif not label.endswith(ORDER):
+            words.append(label)
+        elif set(labels) <= set(new.sources or ()):  # or it is only that its content has changed
+            words.append(f"the order of a dict in {label.removesuffix(ORDER)} (sort it, if its order can vary)")
+    before = old.code.get("functions", {})
+    edited = [name for name, digest in new.code.get("functions", {}).items() if before.get(name, digest) != digest]
+    names = {name for label in labels for name in label.partition(" ")[2].split(".")}
+    words += [f"function {name}" for name in edited if name.rpartition(".")[2] not in names]
+    return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if len(words) > 8 else "")

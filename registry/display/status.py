@@ -13,7 +13,7 @@ from registry.base.units import show_bytes, show_count, show_seconds
 from registry.reading.failures import causes
 from registry.reading.warnings import WarningCounter
 from registry.store.format.ids import IdSet
-from registry.store.format.result_files import ResultFile
+from registry.store.format.result_files import ResultFile, result_files_within
 from registry.store.snapshot import STATES, Snapshot
 from registry.store.stage_states import StageState, stage_states, with_above
 from registry.store.storage.files import Files
@@ -104,8 +104,21 @@ class Overview:
         notes = list(map(str, self.unknown))
         for map_ in self.maps:
             label = f"{map_.name}: " if len(self.maps) > 1 else ""
-            notes += [label + note for note in (*self._failure(map_), *self._warnings(map_), *_estimate(map_))]
+            notes += [
+                label + note
+                for note in (*self._failure(map_), *self._warnings(map_), *self._edits(map_), *_estimate(map_))
+            ]
         return [*notes, *self.hindrances()]
+
+    def _edits(self, status: MapStatus) -> Iterator[str]:
+        snapshot, map_ = self.snapshot, self.snapshot.state.map_named(status.name)
+        if outdated := len(snapshot.outdated & status.jobs):
+            yield f"{outdated:,} outdated: kept through a change. In SQL, job_outdated tells which."
+        shelved = [each for shelf in snapshot.state.shelves if shelf.map == map_.number for each in shelf.result_files]
+        shelved += result_files_within(status.result_files, map_.aside & snapshot.done) if map_.aside else ()
+        if count := sum(len(each.done) for each in shelved):
+            size = show_bytes(sum(each.file["size"] * len(each.done) / each.rows for each in shelved))
+            yield f"{show_count(count, 'result')} set aside ({size}). clean(old_results=True) destroys them."
 
     def _failure(self, map_: MapStatus) -> Iterator[str]:
         if map_.counts["failed"]:

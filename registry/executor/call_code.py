@@ -152,6 +152,7 @@ class _Freezing:
         self._function = call.function  # keeps the ids in the key taken
         frozen = freeze(_target(call), {}, formulas, exactly=True)
         self._modules = frozen.module_names
+        self._variables = frozen.outside.variable_values()
         loaded = filter(None, map(sys.modules.get, self._modules))
         self._changes = LiveChanges(frozen.live.with_constants(loaded), moment)
         self._surroundings = self._read_surroundings()
@@ -181,7 +182,9 @@ class _Freezing:
         self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks)
 
     def is_stale(self, moment: Moment, period: object) -> bool:
-        if self._changes.are_any(moment):
+        if self._changes.are_any(moment) or (
+            self._variables and self._variables != self.code.frozen.outside.variable_values()
+        ):
             return True
         if period is not self._period and self._read_surroundings() != self._surroundings:
             return True

@@ -251,11 +251,10 @@ class Rounds:
         repeats = list(self.repeats.take(code.name, keys))
         for row, mark in marks.items():
             repeats[row] ^= mark
-        call = _MapCall(
-            code.stand_in(), columns, None, code.name, (None, None), "keep", frozen=code.frozen, repeats=repeats
-        )
-        call.objects = objects
-        named = call.commit(self._store, self._config)
+        options: dict[str, Any] = {"frozen": code.frozen, "repeats": repeats, "ignore": self._config.ignore}
+        call = _MapCall(code.stand_in(), columns, None, code.name, (None, None), "rerun", **options)
+        call.objects, call.is_once = objects, bool(self._options.get("run_once"))
+        named = call.commit(self._store, self._config).rows
         order = read_parquet(self._store.files, named.order)["job_id"].to_pylist() if named.order else None
         gathered.row_of_job = dict(zip(order or named.jobs.to_sequence(), range(len(repeats)), strict=True))
         gathered.left = named.jobs

@@ -23,6 +23,7 @@ from registry.freezing.bundle import LARGE, Bundle, SeparateValue
 from registry.freezing.describe import origins
 from registry.freezing.describe.fingerprint import SCALARS, UsedGlobal, Walk
 from registry.freezing.describe.generators import warn_of_shared
+from registry.freezing.describe.outside import Outside
 from registry.freezing.describe.reach import NAMED_BY_ARGUMENT, Reach, label_of
 from registry.freezing.describe.sources import ModuleSource, assignment, definitions
 from registry.freezing.describe.syntax import command_text, is_edited, read_source, source_of, tree_digest
@@ -42,6 +43,8 @@ class FrozenCode:
     stamp: str  # a digest of the source texts and the surroundings
     settings: script_settings.ScriptSettings
     live: LiveCode
+    outside: Outside
+    const: Mapping[str, Any]
     _bundle: Bundle
     _sources: dict[str, Any]
     _surroundings: dict[str, Any]
@@ -164,6 +167,8 @@ def freeze(
         stamp,
         settings,
         LiveCode.of(walk, used),
+        Outside.of(walk, fn, tells_order=not exactly),
+        const,
         bundle,
         sources,
         surroundings,

@@ -12,6 +12,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ _LARGE_COPY = 1 << 20
 stored_apart: dict[int, object] = {}
 # In a worker, the classes that the frozen function uses, as "module:name". They are as the driver had them.
 frozen_classes: set[str] = set()
+# The user's named functions and classes that have been pickled since `forget`: module, name and digest.
+named_code: set[tuple[str, str, bytes]] = set()
 
 _forms: "weakref.WeakKeyDictionary[type, Any]" = weakref.WeakKeyDictionary()
 _copies: dict[ClassKey, type] = {}  # kept alive, so that all values of one class get one class
@@ -85,10 +88,40 @@ def loads(data: bytes | bytearray | memoryview, get_object: Callable[[str], Any]
         shared_values.get_object.reset(token)
 
 
+def code_in(data: bytes) -> set[tuple[str, str, bytes]]:
+    """The module, name and digest of each of the user's named functions and classes in a pickle. It runs no code."""
+    found = set()
+
+    class Anything:
+        """Takes whatever a pickle does to an object."""
+
+        def __init__(self, *_: Any, **__: Any) -> None: ...
+
+        __setstate__ = __setitem__ = append = extend = add = __call__ = __init__
+
+    def function(module: str, name: str, importable: bool, digest: bytes, *_: Any) -> type:
+        found.add((module, name, digest))
+        return Anything
+
+    def cls(key: tuple[Any, ...], *_: Any) -> type:
+        known = ClassKey(*key)
+        return function(known.module, known.name, False, known.digest) if known.named else Anything
+
+    class Scanner(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            ours = {"_load_function": function, "_load_class": cls, "_load_copy": lambda *_: Anything}
+            return ours.get(name, Anything) if module == __name__ else Anything
+
+    with suppress(Exception):  # what came before an object that can't be faked still counts
+        Scanner(io.BytesIO(data)).load()
+    return found
+
+
 def forget() -> None:
     """Look at classes afresh: their attributes, and the globals that their methods use, may have changed."""
     origins.class_digests.clear()
     _forms.clear()
+    named_code.clear()
     _absent.clear()
     _is_same.cache_clear()
 
@@ -169,7 +202,9 @@ def _reduce_class(cls: type) -> Any:
         if cls not in byvalue.given_keys:
             raise
         copy = b""  # a job has put something unpicklable in its globals; the driver that sent the class still has it
-    return _load_class, (tuple(byvalue.class_key(cls)), importable, origins.PYTHON, copy)
+    if (key := byvalue.class_key(cls)).named:
+        named_code.add((key.module, key.name, key.digest))
+    return _load_class, (tuple(key), importable, origins.PYTHON, copy)
 
 
 def _reduce_function(function: Any) -> Any:
@@ -184,6 +219,7 @@ def _reduce_function(function: Any) -> Any:
     place = function.__module__, function.__qualname__, byvalue.is_importable(module)
     with unwatched():
         digest = fingerprint(function)
+    named_code.add((*place[:2], digest))
     return _load_function, (*place, digest, origins.PYTHON, _copy(function))
 
 

@@ -129,6 +129,18 @@ def _script_settings(record: Mapping[str, Any], objects: ObjectStore) -> dict[st
     return settings
 
 
+def source_texts(record: Mapping[str, Any], objects: ObjectStore) -> dict[str, str]:
+    """Of the script and the local modules, by file. It runs no code."""
+
+    class DataOnly(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            raise RegistryError("The frozen code is not as this package writes it. Run `batchreg verify`.")
+
+    stored = DataOnly(io.BytesIO(objects.get(record["bundle"]))).load()["sources"]
+    sources = json.loads(bytes(objects.get(stored) if isinstance(stored, str) else stored))
+    return dict(sources["scripts"]) | {file: text for file, text, *_ in sources["modules"].values() if text}
+
+
 def _contents(name: str, objects: ObjectStore) -> dict[str, Any]:
     if name not in _last_read:
         _last_read.clear()

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -28,6 +28,7 @@ class ArgumentSource:
     length: int | None = None
     numbers: range | None = None  # if it is no more than this, nothing needs storing
     query: Query | None = None  # if its names and rows come later, from this
+    file: str = ""  # the parameter file that it reads
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ def _axes(value: Any, fn: Callable[..., Any], signature: Signature) -> list[Argu
         from registry.inputs.files.parameter_files import read_parameters
 
         as_written = hasattr(type(fn), "_takes_cells_as_written")
-        return [streamed(read_parameters(value, signature.keywords, defaults=defaults_of(fn), as_written=as_written))]
+        blocks = read_parameters(value, signature.keywords, defaults=defaults_of(fn), as_written=as_written)
+        return [replace(streamed(blocks), file=os.fspath(value))]
     if is_answer(value):
         return [_columns(answer_columns(value))]
     if frame_kind(value):
@@ -265,6 +267,18 @@ def streamed(blocks: Iterator[Columns]) -> ArgumentSource:
         return {name: values[position - count : position] for name, values in current.items()}
 
     return ArgumentSource(names, take)
+
+
+def without_columns(source: ArgumentSource, names: Collection[str]) -> ArgumentSource:
+    kept = [name for name in source.names if name not in names]
+    if kept == source.names or not kept:
+        return source
+
+    def take(count: int, capture: Capture) -> Columns:
+        block = source.take(count, capture)
+        return {name: block[name] for name in kept}
+
+    return replace(source, names=kept, take=take)
 
 
 def keys_source(keys: Mapping[str, Any]) -> ArgumentSource:

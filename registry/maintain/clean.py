@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from contextlib import suppress
 from registry.base.units import show_bytes, show_count
 from registry.maintain.summary import Progress, Summary
 from registry.store.format import layout
-from registry.store.format.commits import CleanCommit, SubmitCommit
+from registry.store.format.commits import CleanCommit, RemoveCommit, SubmitCommit
 from registry.store.format.needed import paths_of
 from registry.store.log import list_log, parse_log
 from registry.store.snapshot import Snapshot
@@ -20,9 +21,12 @@ from registry.store.store import Store
 _SUBMIT_SECONDS = 3600  # a run's folder is made a little before its submission is committed
 
 
-def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool = False) -> Summary:
+def clean(
+    store: Store, older_than: float, progress: Progress, *, old_results: bool = False, dry_run: bool = False
+) -> Summary:
     if not dry_run:
         store.check_writable("clean")
+    dropped = _drop_old_results(store, dry_run) if old_results else 0
     files = store.files
     now = _storage_time(store)
     cutoff = now - older_than
@@ -43,7 +47,21 @@ def clean(store: Store, older_than: float, progress: Progress, *, dry_run: bool 
             side_by_side(lambda entry: advance(_delete(files, entry)), doomed)
         _remove_empty_folders(files, doomed)
     text = "Nothing to delete." if not doomed else f"Would delete {what}." if dry_run else f"Deleted {what}."
-    return Summary(text, len(doomed), size)
+    if dropped:
+        later = " Their files go with a later clean, after the grace period." if older_than else ""
+        text = f"{'Would destroy' if dry_run else 'Destroyed'} {show_count(dropped, 'set-aside result')}.{later} {text}"
+    return Summary(text, len(doomed), size, dropped)
+
+
+def _drop_old_results(store: Store, dry_run: bool) -> int:
+    def decide(snapshot: Snapshot) -> tuple[RemoveCommit | None, int]:
+        state = snapshot.state
+        # Removing a job that may have started under run_once would let it run again.
+        aside = state.all_jobs - state.jobs - (snapshot.maybe_started - snapshot.done)
+        count = len(aside & snapshot.done) + sum(len(shelf.jobs) for shelf in state.shelves)
+        return RemoveCommit(aside, empties_shelves=True) if (aside or count) and not dry_run else None, count
+
+    return store.transact(decide)[1]
 
 
 def _storage_time(store: Store) -> float:
@@ -96,7 +114,8 @@ def _needs(
             return True
         run = _run_of(entry.path)
         is_uncommitted = run not in begun and storage_time - entry.modified < _SUBMIT_SECONDS
-        return entry.path in paths or run in runs or bool(run and is_uncommitted)
+        path = re.sub(r"(?<=\.buffer)\.\d+$", "", entry.path)  # where a store has no append, each frame is a file
+        return path in paths or run in runs or bool(run and is_uncommitted)
 
     return is_needed
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from registry.base.errors import RegistryError
 from registry.base.units import show_bytes, show_count
-from registry.maintain.inventory import inventory
+from registry.maintain.inventory import distinct, inventory
 from registry.maintain.summary import Progress, Summary
 from registry.store.format import layout
 from registry.store.format.commits import CleanCommit, CloseCommit, RepairCommit, SyncCommit, UpgradeCommit
@@ -113,7 +113,7 @@ def _own_work(dest: Files, sign: str) -> RegistryError:
 
 def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_Send]:
     sends = {}
-    for item in inventory(snapshot):
+    for item in distinct(inventory(snapshot)).values():
         if item.path not in there or (item.ref and there[item.path].size != item.size):
             sends[item.path] = _Send(
                 item.path, item.size if item.ref else _size(source, item.path), partial(item.blocks, source)

@@ -1,7 +1,7 @@
 """Every file that a snapshot needs, with what it is for and how to check it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -18,6 +18,7 @@ from registry.store.storage.objects import object_path
 
 class Holds(StrEnum):
     RESULTS = "results"
+    OLD_RESULTS = "set-aside results"
     ARGUMENTS = "arguments"
     CODE = "code"
     TRACKING = "record of the input files"
@@ -63,6 +64,11 @@ def inventory(snapshot: Snapshot) -> Iterator[Item]:
     yield from (item for item in _items(snapshot.state, Holds.EXTRA, NO_IDS) if item.path not in explained)
 
 
+def distinct(items: Iterable[Item]) -> dict[str, Item]:
+    """By path. Of a buffer, what was set aside may be fewer frames than count now, or more."""
+    return {item.path: item for item in sorted(items, key=lambda item: item.size)}
+
+
 def _explained(snapshot: Snapshot) -> Iterator[Item]:
     """The files whose loss would cost something."""
     state = snapshot.state
@@ -72,6 +78,11 @@ def _explained(snapshot: Snapshot) -> Iterator[Item]:
                 yield Item(path, Holds.RESULTS, result_file.jobs, ref, result_file if result_file.frames else None)
             else:
                 yield Item(path, Holds.RESULTS, result_file.done)
+    for result_file in (each for shelf in state.shelves for each in shelf.result_files):
+        for path, ref in files_of(result_file):
+            yield Item(
+                path, Holds.OLD_RESULTS, result_file.done, ref, result_file if ref and result_file.frames else None
+            )
     for map_ in state.maps.values():
         yield from _of_map(map_, snapshot.done)
     for name, stage in state.stages.items():

@@ -28,7 +28,7 @@ from registry.store.arguments import GROUP, GROUP_DIGEST, ArgumentReader
 from registry.store.format import layout
 from registry.store.format.commits import Commit, MapCommit, MergeCommit
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Axis, Description, Map, Part, Tracked, Version
+from registry.store.format.maps import Axis, Description, Map, Part, Shape, Tracked, Value, Version
 from registry.store.format.needed import paths_of
 from registry.store.format.result_files import jobs_of, result_files_within
 from registry.store.format.state import State
@@ -46,7 +46,7 @@ def check_mergeable(files: Files, state: State, their_files: Files, theirs: Snap
             raise _stage_error(map_.name, f"in {their_files.url}")
         ours = own_map(state, map_)
         if ours.jobs:
-            for key in theirs.by_version(map_.number):
+            for key in (key for key, jobs in theirs.by_version(map_.number).items() if jobs & map_.jobs):
                 if own_version(ours, map_.versions[key]) is None:
                     raise ChangedError(
                         f"In {their_files.url}, map {map_.name!r} has kept jobs of code that this registry never ran. "
@@ -61,13 +61,21 @@ def own_map(state: State, theirs: Map) -> Map:
     if theirs.name in state.stages:
         raise _stage_error(theirs.name, "here")
     ours = state.find_map(theirs.name)
-    if ours is None or not ours.jobs:
-        return ours or Map(max(state.maps, default=-1) + 1, theirs.name, theirs.arguments)
+    if ours is None or not ours.all_jobs:
+        return ours or Map(
+            max(state.maps, default=-1) + 1, theirs.name, theirs.arguments, tells_order=theirs.tells_order
+        )
+    if theirs.versions[theirs.version].seed is not None and _seeding(ours) != _seeding(theirs):
+        raise _differs(ours, "the seeds, since an argument was added or renamed in only one of them")
     if set(ours.arguments) != set(theirs.arguments):
         raise _differs(ours, f"the arguments, {list(ours.arguments)} here and {list(theirs.arguments)} there")
     if own_version(ours, theirs.versions[theirs.version]) != ours.version:
         raise _differs(ours, differences(ours.versions[ours.version], theirs.versions[theirs.version]))
     return ours
+
+
+def _seeding(map_: Map) -> tuple[object, ...]:
+    return map_.shape.first_names, {each.name: {value.mark for value in each.values} for each in map_.shape.added}
 
 
 def own_version(ours: Map, version: Version) -> str | None:
@@ -77,7 +85,7 @@ def own_version(ours: Map, version: Version) -> str | None:
     ):
         in_both = stored.dependencies.keys() & version.dependencies.keys()
         agrees = all(stored.dependencies[label] == version.dependencies[label] for label in in_both)
-        if is_same_code(stored, version) or (stored.id == version.id and agrees):
+        if is_same_code(stored, replace(version, ignored=stored.ignored)) or (stored.id == version.id and agrees):
             return stored.id
     return None
 
@@ -152,7 +160,7 @@ def merge(store: Store, other: Store, config: Config, progress: Progress, *, dry
     added = results = 0
     with progress("merge", sum(result_file.file["size"] for result_file in theirs.result_files)) as advance:
         for map_ in theirs.state.maps.values():
-            for part in map_.parts:
+            for part in (part for part in map_.parts if part.jobs & map_.jobs):
                 merger = _Merger(store, other, theirs, map_, dry_run)
                 placed = merger.add_jobs(part, config)
                 added += len(placed.placement.missing)
@@ -192,7 +200,9 @@ class _Merger:
     ) -> tuple[MapCommit | None, _Placed]:
         files, theirs = self._store.files, self._map
         ours = own_map(snapshot.state, theirs)
-        placement = Placement(rows, files, ours, snapshot.state.next_id, config)
+        rows = rows if ours.tells_order == theirs.tells_order else rows.without_orders()
+        with_aside = replace(ours, jobs=ours.all_jobs)  # those stay aside
+        placement = Placement(rows, files, with_aside, snapshot.state.next_id, config)
         placed = _Placed(ours.number, placement, Renumbering(jobs, placement))
         split = self._groups(ours, jobs, placement) if theirs.groups else None
         if self._dry_run:
@@ -201,18 +211,35 @@ class _Merger:
         commit = MapCommit(
             ours.number,
             ours.name,
-            theirs.arguments,
+            ours.arguments if ours.all_jobs else theirs.arguments,
             own_version(ours, theirs.versions[theirs.version]) or theirs.version,
             versions=tuple(version for version in unknown if version.id not in ours.versions),
             tracked=self._tracked(ours),
+            tells_order=ours.tells_order,
+            shape=self._shape(ours),
         )
         if placement.missing:
-            commit, _ = with_placement(commit, files, snapshot, ours, placement, split, "error")
+            commit = with_placement(commit, files, snapshot, ours, placement, split)
             commit = replace(commit, description=self._description(placed, snapshot.state.next_id))
             for ref in (ref for index in commit.groups for ref in index.files):
                 files.receive(ref["path"], self._other.files.checked_blocks(ref), atomic=True)
         self._bring_objects(commit)
         return commit if commit.changes(ours) else None, placed
+
+    def _shape(self, ours: Map) -> Shape | None:
+        """Their records may repeat arguments under the names that those had."""
+        shape = ours.shape
+        if not ours.all_jobs:
+            added = (
+                replace(each, values=tuple(self._brought_value(value, ours) for value in each.values))
+                for each in self._map.shape.added
+            )
+            shape = replace(self._map.shape, added=tuple(added))
+        shape = replace(shape, former_names=tuple(dict.fromkeys(shape.former_names + self._map.shape.former_names)))
+        return None if shape == ours.shape else shape
+
+    def _brought_value(self, value: Value, ours: Map) -> Value:
+        return replace(value, axis=self._brought_axis(value.axis, ours.number))
 
     def _groups(self, ours: Map, jobs: IdSet, placement: Placement) -> Split:
         table = ArgumentReader(self._other.files).groups(self._map, jobs)
@@ -235,7 +262,8 @@ class _Merger:
         if index is None:
             return None
         names = (name for map_ in (ours, self._map) if map_.tracked for name in map_.tracked.arguments)
-        return Tracked(tuple(dict.fromkeys(names)), write_index(self._store.files, ours, index))
+        const = self._map.tracked.const if self._map.tracked else ()
+        return Tracked(tuple(dict.fromkeys(names)), write_index(self._store.files, ours, index), const)
 
     def _description(self, placed: _Placed, first_added: int) -> Description | None:
         """The fields that a later `map` supplied there, for arguments that are added here without any."""
@@ -259,7 +287,7 @@ class _Merger:
     def add_results(self, placed: _Placed, advance: Callable[[int], object]) -> int:
         """Their results for jobs that aren't done here, and their failures for jobs that are new here."""
         theirs, ids, ours = self._theirs, placed.ids, self._store.snapshot()
-        mapped = placed.placement.jobs
+        mapped = placed.placement.jobs - (ours.state.all_jobs - ours.jobs)
         done = ids.whose_are(mapped - ours.done, theirs.done)
         failed = ids.whose_are(mapped - (ours.jobs - ours.new), theirs.failed)
         maybe_started = ids.of_set(theirs.maybe_started) - ours.maybe_started - ours.done
@@ -283,7 +311,8 @@ class _Merger:
                 for each in merged
             ]
             kept = [result_file for result_file in kept if result_file.jobs]
-            return MergeCommit(tuple(kept), maybe_started & now.jobs), jobs_of(kept) & now.pending
+            outdated = ids.of_set(theirs.state.kept_jobs) & jobs_of(kept)
+            return MergeCommit(tuple(kept), maybe_started & now.jobs, kept=outdated), jobs_of(kept) & now.pending
 
         stop_workers(self._store, *self._store.transact(decide, since=self._since))
         return len(done)

@@ -44,7 +44,8 @@ def by_target(result_files: Sequence[ResultFile]) -> Iterator[list[ResultFile]]:
 
 def _shared_facts(result_file: ResultFile) -> tuple[object, ...]:
     """What the log says of a whole file, and must stay true of each of its records."""
-    return result_file.map, result_file.version, result_file.has_warnings_recorded, lacks_fields(result_file.columns)
+    kinds = result_file.has_warnings_recorded, result_file.ran_once, lacks_fields(result_file.columns)
+    return result_file.map, result_file.version, *kinds
 
 
 def rewrite(
@@ -127,11 +128,13 @@ def sync(store: Store, progress: Progress, *, dry_run: bool = False) -> Summary:
 
     def decide(now: Snapshot) -> tuple[SyncCommit | None, None]:
         # A job that was reset or merged by another meanwhile no longer counts in its old file, so not in ours either.
-        counting = {result_file.file["path"]: result_file.jobs for result_file in now.result_files}
+        counting: dict[str, IdSet] = {}
+        for each in now.result_files:  # a file is there twice if part of it was set aside, and has come back
+            counting[each.file["path"]] = counting.get(each.file["path"], IdSet()) | each.jobs
         kept: list[ResultFile] = []
         for sources, result_file in zip(work, merged, strict=True):
             kept += result_files_within(
-                [result_file], IdSet.union(counting.get(old.file["path"], IdSet()) for old in sources)
+                [result_file], IdSet.union(counting.get(old.file["path"], IdSet()) & old.jobs for old in sources)
             )
         histories = None
         if history and all(ref in now.state.histories for ref in old_histories):

@@ -7,7 +7,7 @@ from functools import partial
 from registry.base.errors import DamageError
 from registry.base.units import show_bytes, show_count
 from registry.dispatch.stopping import stop_workers
-from registry.maintain.inventory import Holds, Item, inventory
+from registry.maintain.inventory import Holds, Item, distinct, inventory
 from registry.maintain.summary import Progress, Summary
 from registry.store.format import layout
 from registry.store.format.commits import RepairCommit
@@ -38,7 +38,7 @@ def verify(store: Store, progress: Progress, *, repair: bool = False, dry_run: b
         advice = "The log can't be read past the damage. Restore those files from a copy of the registry."
         return Summary("\n".join(["Damaged:", *lines, advice]), log_files, damaged=list(problems), ok=False)
     snapshot, broken_steps = _snapshot_past_damage(files, state, problems)
-    items = {item.path: item for item in inventory(snapshot)}
+    items = distinct(inventory(snapshot))
     size = sum(item.size for item in items.values())
     with progress("verify", size) as advance:
         found = side_by_side(
@@ -176,6 +176,8 @@ def _advice(hit: list[Item], repair: bool, mended: bool) -> list[str]:
     lines = [f"A repair{'' if repair else ' (repair=True, or --repair)'} would make {lost} new again."]
     if mended:
         lines = [f"Made {lost} new again; submit runs them."]
+    if any(item.holds == Holds.OLD_RESULTS for item in hit):
+        lines.append("A repair drops the damaged results that are set aside, so an undo would run their jobs again.")
     if any(item.holds == Holds.CODE for item in hit):
         lines.append("After the repair, the same `map` call stores the code again.")
     if any(item.holds == Holds.STAGE for item in hit):

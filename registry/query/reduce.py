@@ -10,6 +10,7 @@ from registry.query.rewrite.statement import Statement
 from registry.query.rewrite.syntax import one_statement, split_path
 from registry.query.session import Session
 from registry.query.tables.views import Views
+from registry.store.format.ids import IdSet
 from registry.values.table import Table
 
 if TYPE_CHECKING:
@@ -122,3 +123,16 @@ def costs(session: Session, views: Views, cost: str) -> "pa.Table":
     statement = Statement(session, sql, with_facts=False)
     statement.prepare(views)
     return session.table(statement.sql, statement.params)
+
+
+def sample_by(session: Session, views: Views, by: Any, count: int, seed: int) -> IdSet:
+    """That many jobs of each group. A job's place in the draw depends only on its id and the seed."""
+    keys = [by] if isinstance(by, str) else by
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
+        raise TypeError(f"`by` must be a column's name or a list of them, not {by!r}")
+    columns = {name.lower() for name in views.argument_names}
+    groups = ", ".join(".".join(map(identifier, _path_of(key, columns))) for key in keys)
+    rank = f"row_number() OVER (PARTITION BY {groups} ORDER BY md5_number('{seed} ' || job_id))"
+    statement = Statement(session, one_statement(session, [f"SELECT job_id FROM jobs QUALIFY {rank} <= {count}"]))
+    statement.prepare(views)
+    return IdSet.from_arrow(session.table(statement.sql, statement.params)["job_id"])

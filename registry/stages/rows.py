@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,13 @@ from itertools import chain, pairwise
 import pyarrow as pa
 
 from registry.base.config import Config
-from registry.base.errors import ChangedError, QueryError, suggest
+from registry.base.errors import QueryError, suggest
 from registry.base.revealing import reveal
-from registry.base.units import show_count
 from registry.define.call_rows import CallRows
+from registry.define.changes import Policy, settle, tell
 from registry.define.extending import with_rows
 from registry.dispatch.stopping import stop_workers
-from registry.inputs.arguments import Cells, Columns, answer_columns, streamed
+from registry.inputs.arguments import Cells, Columns, answer_columns, streamed, without_columns
 from registry.inputs.signature import Signature, check_names
 from registry.query.exact import exact_rows
 from registry.query.parameters import restored_params
@@ -51,11 +51,11 @@ class Answerer:
     def __init__(self, rows: CallRows, snapshot: Snapshot) -> None:
         self._rows, self._snapshot = rows, snapshot
 
-    def add_rows(self, query: StoredQuery) -> list[str] | None:
+    def add_rows(self, query: StoredQuery, ignored: Collection[str]) -> list[str] | None:
         """As one more axis. Returns its names, or None if it has no rows."""
         with self._blocks(query) as blocks:
             if first := next(blocks, None):
-                source = streamed(map(_columns, chain([first], blocks)))
+                source = without_columns(streamed(map(_columns, chain([first], blocks))), ignored)
                 self._rows.add(source)
                 return source.names
         self._add_no_rows()
@@ -99,6 +99,7 @@ class Answerer:
         # With one thread and its tables in job order, a sum of floats is the same to the last bit.
         with Session(self._rows.store.files, replace(config, duckdb=config.duckdb | {"threads": 1})) as session:
             views = Views(session, snapshot, results_of(snapshot.state, query), (*query.maps, *query.stages))
+            views.named_rows = {each.map: each.jobs for each in query.named_rows}
             try:
                 with exact_rows(session, parsed(session, query), views) as (_, blocks):
                     yield (block for block in blocks if keeps_empty or len(block[0]))
@@ -119,7 +120,7 @@ def take_rows(store: Store, config: Config, snapshot: Snapshot, ready: StageStat
     """It commits nothing if another process has taken them meanwhile, or if what the queries read has changed."""
     recipe, map_ = snapshot.state.stages[ready.name].recipe, snapshot.state.map_named(ready.name)
     config = replace(config, duckdb={"memory": _MEMORY} | config.duckdb)
-    with CallRows(store, config) as rows:
+    with CallRows(store, config, tells_order=map_.tells_order) as rows:
         answerer = Answerer(rows, snapshot)
         const = {name: answerer.const_table(query) for name, query in recipe.const.items()}
         names: list[str] | None = []
@@ -129,8 +130,10 @@ def take_rows(store: Store, config: Config, snapshot: Snapshot, ready: StageStat
         if names is not None:
             _check_names(names, recipe, map_.versions[map_.version])
         taken = Taken(ready.read, recipe.rows or Input(IdSet()), const)
-        decide = partial(_decide, rows, ready.name, map_.arguments if names is None else tuple(names), taken)
-        state, stopped = store.transact(decide, since=snapshot.state.number)
+        given = map_.versions[map_.version].arguments if names is None else tuple(names)
+        decide = partial(_decide, rows, ready.name, given, taken)
+        state, (stopped, lines) = store.transact(decide, since=snapshot.state.number)
+    tell(lines)
     if stopped:
         stop_workers(store, state, stopped)
 
@@ -140,13 +143,11 @@ def _add_axis(rows: CallRows, answerer: Answerer, axis: StageAxis, recipe: Recip
     if axis.query and recipe.group_by:
         return recipe.group_by if answerer.add_groups(axis.query, list(recipe.group_by), map_) else None
     if axis.query:
-        return answerer.add_rows(axis.query)
-    if axis.rows:
-        files = rows.store.files
-        copies = (
-            rows.files.receive(os.path.basename(ref["path"]), files.checked_blocks(ref)) for ref in axis.rows.files
+        return answerer.add_rows(
+            axis.query, set(map_.versions[map_.version].ignored) - set(build(Signature, recipe.signature).keywords)
         )
-        rows.add_axis(replace(axis.rows, files=tuple(copies)), bytes.fromhex(axis.digest))
+    if axis.rows:
+        rows.add_stored(axis.rows, axis.digest)
     return axis.names
 
 
@@ -159,51 +160,53 @@ def _check_names(names: Sequence[str], recipe: Recipe, version: Version) -> None
 
 
 def _decide(
-    rows: CallRows, name: str, arguments: tuple[str, ...], taken: Taken, snapshot: Snapshot
-) -> tuple[RowsCommit | None, IdSet]:
+    rows: CallRows, name: str, given: tuple[str, ...], taken: Taken, snapshot: Snapshot
+) -> tuple[RowsCommit | None, tuple[IdSet, list[str]]]:
+    """Also returns the jobs that it takes from their workers, and what to say."""
     now = stage_states(snapshot).get(name)
     if not now or now.phase is not Phase.READY or now.read != taken.read:
-        return None, IdSet()
+        return None, (IdSet(), [])
     stage, map_ = snapshot.state.stages[name], snapshot.state.map_named(name)
-    commit = RowsCommit(map_.number, name, arguments, map_.version, taken=taken)
-    if (version := map_.versions[map_.version]).arguments != arguments:
-        commit = replace(commit, versions=(replace(version, arguments=arguments),))
-    if _digests(taken) != _digests(stage.taken):
-        commit = replace(commit, reset=map_.all_jobs - snapshot.new)
+    commit = RowsCommit(map_.number, name, given, map_.version, taken=taken)
+    if (version := map_.versions[map_.version]).arguments != given:
+        commit = replace(commit, versions=(replace(version, arguments=given, keywords=()),))
+    commit, map_ = _reshaped(commit, rows, snapshot, map_, stage.recipe)
     if not stage.recipe.rows:
         if stage.recipe.group_by and not rows.split and rows.digest not in map_.inputs and not rows.axes:
-            return None, IdSet()  # the map has forgotten these groups since; the next round splits them
-        commit, named = with_rows(commit, snapshot, map_, rows, "rerun")
+            return None, (IdSet(), [])  # the map has forgotten these groups since; the next round splits them
+        commit, named = with_rows(commit, snapshot, map_, rows)
         commit = replace(commit, taken=replace(taken, rows=named))
-    # A reset would free a job that may have started under run_once, and such a job has no result to go stale.
-    commit = replace(commit, reset=commit.reset - (snapshot.maybe_started - snapshot.done))
-    if stage.deferred and stage.deferred.request["options"].get("run_once"):
-        _check_none_runs_again(name, commit.reset & (snapshot.done | snapshot.pending))
+    jobs, folder = commit.taken.rows.jobs, runnable(rows.store.files, map_).code["folder"] if version.code else ""
     if stage.recipe.track:
-        commit = _with_tracked(commit, snapshot, map_, stage.recipe, rows.store)
-    stopped = (map_.jobs & snapshot.pending) - commit.taken.rows.jobs - commit.reset
-    return replace(commit, stopped=stopped), stopped | (commit.reset & snapshot.pending)
+        commit = _with_tracked(commit, map_, stage.recipe, rows.store, folder)
+    is_once = bool(stage.deferred and stage.deferred.request["options"].get("run_once"))
+    policy = Policy(stage.recipe.on_change, jobs, folder, forces_rows=True, is_once=is_once)
+    settled = settle(replace(commit, stopped=(map_.jobs & snapshot.pending) - jobs), rows.store, snapshot, policy)
+    commit = settled.commit
+    return commit, (commit.stopped | (commit.reset & snapshot.pending), settled.lines)
 
 
-def _digests(taken: Taken | None) -> dict[str, str]:
-    return {name: table.digest for name, table in taken.const.items()} if taken else {}
+def _reshaped(
+    commit: RowsCommit, rows: CallRows, snapshot: Snapshot, map_: Map, recipe: Recipe
+) -> tuple[RowsCommit, Map]:
+    """If its old jobs can take the new columns, and the new rows the missing ones. If not, all are other rows."""
+    given, known = commit.arguments, {each.name: each for each in (*map_.shape.added, *recipe.defaults)}
+    offered = {each.name: each for each in recipe.new_arguments}
+    new, lacking = [name for name in given if name not in map_.arguments], set(map_.arguments) - set(given)
+    if not map_.all_jobs or not (new or lacking) or not (set(new) <= offered.keys() and lacking <= known.keys()):
+        return commit, map_
+    from registry.define.reshaping import with_arguments
+
+    for name in sorted(lacking) if not recipe.rows else ():
+        rows.fill(known[name])
+    commit = replace(commit, arguments=map_.arguments)
+    return with_arguments(commit, rows.store.files, snapshot, map_, [offered[name] for name in new])
 
 
-def _check_none_runs_again(name: str, again: IdSet) -> None:
-    if again:
-        some = ", ".join(map(str, again.slice(0, min(20, len(again)))))
-        raise ChangedError(
-            f"the group or const table of {show_count(len(again), 'job')} has changed, and under run_once nothing "
-            f'runs twice unasked. Reset them and submit again: reg.where("job_id IN ({some})").reset()'
-            f"{' for the first 20' if len(again) > 20 else ''}, or reg[{name!r}].reset() for the whole stage."
-        )
-
-
-def _with_tracked(commit: RowsCommit, snapshot: Snapshot, map_: Map, recipe: Recipe, store: Store) -> RowsCommit:
+def _with_tracked(commit: RowsCommit, map_: Map, recipe: Recipe, store: Store, folder: str) -> RowsCommit:
     from registry.define.stored_rows import JobRows
     from registry.define.tracking import TrackedFiles, paths_of_rows
 
     parts = list(chain(map_.parts, filter(None, [commit.part])))
     paths = paths_of_rows(JobRows(store.files, parts, commit.taken.rows.jobs), recipe.track)
-    folder = runnable(store.files, map_).code["folder"]
-    return TrackedFiles(store.files, recipe.track, paths, (), folder).add_to(commit, snapshot, map_, recipe.on_change)
+    return TrackedFiles(store.files, recipe.track, paths, (), folder).add_to(commit, map_)

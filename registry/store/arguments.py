@@ -74,7 +74,7 @@ class ArgumentReader:
             self._row_group(ref, group).slice(max(0, start - low), stop - max(start, low))
             for ref, group, low, _ in self._row_groups(axis, start, stop)
         ]
-        return arrays.columns_of(arrays.stack(tables).drop_columns(ROW))
+        return _columns_of(axis, arrays.stack(tables))
 
     def _take(self, axis: Axis, rows: pa.Array) -> dict[str, pa.Array | pa.ChunkedArray]:
         import pyarrow.compute as pc
@@ -86,7 +86,7 @@ class ArgumentReader:
         for ref, group, low, high in self._row_groups(axis, values[0], values[-1] + 1):
             if len(here := distinct[bisect_left(values, low) : bisect_left(values, high)]):
                 tables.append(self._row_group(ref, group).take(pc.subtract(here, arrays.number(low))))
-        return arrays.columns_of(arrays.stack(tables).drop_columns(ROW).take(pc.index_in(rows, distinct)))
+        return _columns_of(axis, arrays.stack(tables).take(pc.index_in(rows, distinct)))
 
     def _row_groups(self, axis: Axis, start: int, stop: int) -> Iterator[tuple[FileRef, int, int, int]]:
         """The row groups that hold some of these rows, each with its own range of rows."""
@@ -116,6 +116,11 @@ class ArgumentReader:
             self._cached_bytes += _memory_of(table)
         self._cache[key] = table
         return table
+
+
+def _columns_of(axis: Axis, table: pa.Table) -> dict[str, pa.Array | pa.ChunkedArray]:
+    renamed = axis.renamed
+    return {renamed.get(name, name): column for name, column in arrays.columns_of(table).items() if name != ROW}
 
 
 def _memory_of(table: pa.Table) -> int:

@@ -181,6 +181,18 @@ class Snapshot:
     def new(self) -> IdSet:
         return self.jobs - self.done - self.failed - self.pending - self.lost - self.cancelled
 
+    @cached_property
+    def outdated(self) -> IdSet:
+        """The done jobs that were kept through a change."""
+        current = {number: map_.version for number, map_ in self.state.maps.items() if len(map_.versions) > 1}
+        result_files = self.result_files if current else ()
+        of_other_code = (each.done for each in result_files if current.get(each.map, each.version) != each.version)
+        return IdSet.union([self.state.kept_jobs & self.done, *of_other_code])
+
+    @cached_property
+    def with_sources(self) -> IdSet:
+        return union_of(self.result_files, "with_sources")
+
     def rounds_of(self, pool: str) -> list[Run]:
         """The oldest first."""
         return [run for run in self.runs.values() if run.submission.is_round and run.submission.pool == pool]

@@ -79,7 +79,8 @@ def results_of(state: State, query: StoredQuery) -> IdSet:
 
 
 def jobs_read(state: State, query: StoredQuery) -> IdSet:
-    named = (map_.jobs for name in query.tables if (map_ := state.find_map(name)))
+    only = {each.map: each.jobs for each in query.named_rows}
+    named = (map_.jobs & only.get(name, map_.jobs) for name in query.tables if (map_ := state.find_map(name)))
     return IdSet.union([results_of(state, query), *named])
 
 
@@ -92,6 +93,8 @@ def _state_of(snapshot: Snapshot, name: str, stage: Stage, earlier: dict[str, St
             return StageState(name, recipe.above, Phase.IDLE, f"{why}. Call submit() to take its rows.", read)
         return StageState(name, recipe.above, phase, reason, read)
 
+    if recipe.rename:
+        return StageState(name, recipe.above, Phase.IDLE, f"is stale, since {recipe.rename}. Run its `map` call again.")
     if gone := next(_gone(state, recipe.queries), None):
         reason = f"is blocked: map {gone!r}, which it reads, was removed. Run both `map` calls again."
         return StageState(name, recipe.above, Phase.BLOCKED, reason)
@@ -133,7 +136,7 @@ def _by_map(state: State, jobs: IdSet) -> str:
 
 
 def _digest(snapshot: Snapshot, recipe: str, done: list[IdSet]) -> str:
-    """A done job's result changes only through a reset. So no value need be read, and `sync` changes nothing."""
+    """A done job's result changes only with its epoch. So no value need be read, and `sync` changes nothing."""
     everything = IdSet.union(done)
     epochs = sorted((note.commit, jobs) for note in snapshot.state.resets if (jobs := note.jobs & everything))
     return hashlib.sha256(to_json([recipe, done, epochs])).hexdigest()[:32]

@@ -13,6 +13,7 @@ from registry.base.units import show_count, to_count
 from registry.dispatch import launching
 from registry.dispatch.watch.monitor import with_log
 from registry.dispatch.watch.watching import Observation
+from registry.sources import variables
 from registry.store.format import layout
 from registry.store.format.submissions import Cause, Launch, Submission, read_beat
 from registry.store.snapshot import Run, Snapshot
@@ -91,6 +92,9 @@ def _progress(store: Store, key: str) -> tuple[int, int]:
 
 def _join(store: Store, run: Run, processes: int) -> str:
     """Returns what went wrong, if anything."""
+    for map_plan in run.submission.map_plans:
+        if map_plan.jobs & run.unrecorded:
+            variables.check_values(map_plan.version.sources, map_plan.version.ignored, "this shell")
     key, resources = run.submission.id, run.submission.options.resources
     levels = {ladder: len(steps) - 1 for ladder in LADDERS if (steps := resources.get(ladder))}
     launch = Launch(1, time.time(), process.identify(), 0, resource_levels=levels, manual_processes=processes)

@@ -17,6 +17,7 @@ from registry.dispatch.closing import close
 from registry.dispatch.submit import opening
 from registry.dispatch.submit.request import Request, make_request
 from registry.dispatch.watch.watching import await_exits
+from registry.sources import variables
 from registry.store.format import layout
 from registry.store.format.commits import SubmitCommit
 from registry.store.format.ids import IdSet
@@ -42,6 +43,7 @@ class WarmWorkers:
             raise ValueError(f"Say how many workers to keep on {type(request.backend).__name__}, as in workers(8).")
         self.store, self._driver, self._request, self._count = store, driver, request, request.workers
         self._pool: Submission | None = None
+        self._environment: dict[str, str] = {}  # that its workers were started with
         self._keeping: threading.Thread | None = None
         self._is_started = False
         self._leased = 0.0
@@ -79,7 +81,11 @@ class WarmWorkers:
             return planned
 
         with self._lock:
-            if not (self._pool and self._pool.id in store.log.read().submissions):
+            is_stale = any(os.environ.get(name) != self._environment.get(name) for name in list(variables.mentioned))
+            if self._pool and is_stale:
+                self._let_go(self._pool)
+            if is_stale or not (self._pool and self._pool.id in store.log.read().submissions):
+                self._environment = dict(os.environ)
                 key, backend = random_name(), launching.describe(request.backend)
                 launch = Launch(self._count, time.time(), process.identify(), 0)
                 pool = Submission(key, store.files.url, backend, request.options, (), (launch,), IdSet(), key)
@@ -127,8 +133,12 @@ class WarmWorkers:
         self._released.set()
         if self._keeping and self._keeping is not threading.current_thread():
             self._keeping.join()
-        store, pool = self.store, self._pool
-        if pool is None or pool.id not in store.log.read().submissions:
+        if self._pool:
+            self._let_go(self._pool)
+
+    def _let_go(self, pool: Submission) -> None:
+        store = self.store
+        if pool.id not in store.log.read().submissions:
             return
         write_lease(store.files, pool.id, is_ended=True)
         snapshot = store.snapshot()

@@ -19,9 +19,9 @@ from registry.base import secrets
 from registry.values import arrays
 from registry.values.data_pickles import dump_data
 from registry.values.fields.outline import fields_of
-from registry.values.identity import identity, pickle_identity, python_scalar
+from registry.values.identity import identity, order_digest, pickle_identity, python_scalar
 from registry.values.labels import with_label
-from registry.values.names import EXACT, EXACT_LARGE, IDENTITY, is_text
+from registry.values.names import EXACT, EXACT_LARGE, IDENTITY, ORDER, is_text
 from registry.values.tags import (
     ALWAYS_FIT,
     ATOM_TAGS,
@@ -51,9 +51,11 @@ class CellWriter:
     be worked out later without running code; see `carrying`.
     """
 
-    def __init__(self, put: Callable[[bytes], str], *, arguments: bool = False, keeps_scalars: bool = False) -> None:
+    def __init__(
+        self, put: Callable[[bytes], str], *, arguments: bool = False, keeps_scalars: bool = False, orders: bool = False
+    ) -> None:
         self._put = put
-        self._arguments = arguments
+        self._arguments, self.tells_order = arguments, orders
         self._keeps_scalars = arguments or keeps_scalars  # or one of NumPy's becomes Python's
 
     def capture(self, value: Any) -> Any:
@@ -91,7 +93,10 @@ class CellWriter:
         if tag in PLAIN_TAGS and python_scalar(value) is not value:
             return cell  # a NumPy scalar is the same job as Python's
         if self._arguments:
-            cell[IDENTITY] = identity(value)
+            orders: list[bytes] | None = [] if self.tells_order else None
+            cell[IDENTITY] = identity(value, orders=orders)
+            if orders:
+                cell[ORDER] = order_digest(orders)
         elif has_objects:
             cell[IDENTITY] = result_identity(value, data)
         return cell

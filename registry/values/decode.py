@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from registry.values import arrays
-from registry.values.identity import argument_prefix, encoding
-from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, WIDE
+from registry.values.identity import encoding
+from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, ORDER, WIDE
 from registry.values.tags import MICROSECOND, PLAIN_TAGS
 
 GetObject = Callable[[str], Any]
@@ -25,7 +25,7 @@ def decode(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> Sequen
     used = {
         tag: column
         for tag, column in cells.items()
-        if tag != IDENTITY and not tag.startswith(FIELDS) and column.null_count < length
+        if tag not in (IDENTITY, ORDER) and not tag.startswith(FIELDS) and column.null_count < length
     }
     if len(used) == 1:
         ((tag, column),) = used.items()
@@ -79,9 +79,8 @@ def _numpy_arrays(column: pa.Array) -> list[Any]:
     return [data[ends[row] : ends[row + 1]].copy() for row in range(len(column))]
 
 
-def argument_encodings(name: str, cells: Mapping[str, pa.Array], length: int) -> list[bytes]:
-    """What one argument adds to each job's seed. Nothing is unpickled for it."""
-    prefix = argument_prefix(name)
+def argument_encodings(cells: Mapping[str, pa.Array], length: int, prefix: bytes = b"") -> list[bytes]:
+    """What one argument adds to each job's seed, after its name. Nothing is unpickled for it."""
     plain = decode({tag: column for tag, column in cells.items() if tag in PLAIN_TAGS}, length, str)
     identities = cells[IDENTITY].to_pylist() if IDENTITY in cells else [None] * length
     return [prefix + (b"k" + key if key else encoding(value)) for key, value in zip(identities, plain, strict=True)]

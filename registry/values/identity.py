@@ -49,21 +49,22 @@ def python_scalar(value: Any) -> Any:
     return value
 
 
-def encoding(value: Any) -> bytes:
+def encoding(value: Any, orders: list[bytes] | None = None) -> bytes:
+    """`orders` gains something for each dict in the value, which tells its order."""
     if encode := _ENCODERS.get(type(value)):
         return encode(value)
     if type(value) in _CONTAINERS:
-        return _container_encoding(value)
+        return _container_encoding(value, sys.maxsize, orders)
     if (scalar := python_scalar(value)) is not value:
         return encoding(scalar)
     from registry.freezing.describe.fingerprint import fingerprint
 
-    return b"o" + fingerprint(value)
+    return b"o" + fingerprint(value, orders)
 
 
-def identity(value: Any, most_bytes: int = sys.maxsize) -> bytes:
+def identity(value: Any, most_bytes: int = sys.maxsize, orders: list[bytes] | None = None) -> bytes:
     """Stands for an argument that no plain column holds. Raises OverflowError if its encoding passes `most_bytes`."""
-    encoded = _container_encoding(value, most_bytes) if type(value) in _CONTAINERS else encoding(value)
+    encoded = _container_encoding(value, most_bytes, orders) if type(value) in _CONTAINERS else encoding(value, orders)
     return blake2b(encoded, digest_size=16).digest()
 
 
@@ -72,7 +73,7 @@ def pickle_identity(data: bytes) -> bytes:
     return blake2b(_sized(b"p", data), digest_size=16).digest()
 
 
-def _container_encoding(value: Any, most_bytes: int = sys.maxsize) -> bytes:
+def _container_encoding(value: Any, most_bytes: int, orders: list[bytes] | None) -> bytes:
     """Without recursion, so that a value may be of any depth, and may contain itself."""
     pending: list[tuple[Any, Iterator[Any], list[bytes]]] = [(value, _members(value), [])]
     depths = {id(value): 0}
@@ -82,7 +83,7 @@ def _container_encoding(value: Any, most_bytes: int = sys.maxsize) -> bytes:
             if encode := _ENCODERS.get(type(member)):
                 encoded.append(encode(member))
             elif type(member) not in _CONTAINERS:
-                encoded.append(encoding(member))
+                encoded.append(encoding(member, orders))
             elif id(member) in depths:
                 encoded.append(b"^%x;" % (len(pending) - depths[id(member)]))
             else:
@@ -93,6 +94,8 @@ def _container_encoding(value: Any, most_bytes: int = sys.maxsize) -> bytes:
             kind = type(container)
             if kind is dict:
                 encoded = list(map(add, encoded[::2], encoded[1::2]))
+                if orders is not None and len(encoded) > 1:
+                    orders.append(blake2b(b"".join(encoded), digest_size=8).digest())
             whole = _sized(_CONTAINERS[kind], b"".join(encoded if kind in (list, tuple) else sorted(encoded)))
             pending.pop()
             if not pending:
@@ -105,6 +108,15 @@ def _container_encoding(value: Any, most_bytes: int = sys.maxsize) -> bytes:
 
 def _members(container: Any) -> Iterator[Any]:
     return chain.from_iterable(container.items()) if type(container) is dict else iter(container)
+
+
+def order_digest(orders: list[bytes]) -> bytes:
+    return blake2b(b"".join(sorted(orders)), digest_size=8).digest()
+
+
+def seed_mark(encoded: bytes) -> str:
+    """Stands for a value of an added argument that seeds leave out."""
+    return blake2b(encoded, digest_size=8).hexdigest()
 
 
 def argument_prefix(name: str) -> bytes:

@@ -18,7 +18,8 @@ FieldPath = tuple[str, ...]
 EXACT, EXACT_LARGE, IDENTITY = "exact", "exact:large", "identity"
 FIELDS = "fields"  # the outline of a pickled value; `fields:<tag>` lists those of its fields that have the tag
 NOTES = "fields:notes"  # on those of its fields that the outline and the lists do not tell exactly
-HIDDEN_TAGS = (EXACT, EXACT_LARGE, IDENTITY, FIELDS)
+ORDER = "order"  # a digest of the order of the dicts in an argument, which its identity leaves out
+HIDDEN_TAGS = (EXACT, EXACT_LARGE, IDENTITY, ORDER, FIELDS)
 WIDE = "wide"  # a result whose keys would make too many columns, pickled whole
 
 # What an outline says of a field that is not a leaf.
@@ -85,6 +86,22 @@ def is_hidden(tag: str) -> bool:
 def is_fields(column: str) -> bool:
     """Whether a physical column holds fields, or their outline."""
     return (parsed := parse_column(column)) is not None and parsed.tag.startswith(FIELDS)
+
+
+def is_order(column: str) -> bool:
+    return column.endswith(f"-{ORDER}")
+
+
+def has_order(columns: Iterable[str]) -> bool:
+    return any(map(is_order, columns))
+
+
+def renamed_column(column: str, names: Mapping[str, str]) -> str:
+    """With an argument's new name, if it is one of these."""
+    parsed = parse_column(column)
+    if parsed is None or parsed.role != ARGUMENT or parsed.name not in names:
+        return column
+    return column_name(ARGUMENT, names[parsed.name], parsed.tag)
 
 
 def lacks_fields(columns: Iterable[str]) -> bool:

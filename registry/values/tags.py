@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from registry.values import arrays
 from registry.values.identity import python_scalar
-from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, NOTES, WIDE, is_text
+from registry.values.names import EXACT, EXACT_LARGE, FIELDS, IDENTITY, NOTES, ORDER, WIDE, is_text
 
 LARGE = 256 << 20  # a larger value is an object of its own
 MICROSECOND = dt.timedelta(microseconds=1)
@@ -65,7 +65,7 @@ _BUILDERS: dict[str, Callable[[Sequence[Any]], pa.Array]] = {
     "timedelta": _micros,
     "decimal": lambda values: pa.array(values, pa.decimal128(38, _DECIMAL_PLACES)),
     **dict.fromkeys(("large", EXACT_LARGE, FIELDS, NOTES), arrays.texts),
-    **dict.fromkeys(("bytes", "pickle", EXACT, IDENTITY, WIDE), arrays.binaries),
+    **dict.fromkeys(("bytes", "pickle", EXACT, IDENTITY, ORDER, WIDE), arrays.binaries),
 }
 
 

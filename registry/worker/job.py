@@ -11,7 +11,7 @@ from typing import Any
 
 from registry.base.errors import RegistryError
 from registry.store.format import layout
-from registry.store.format.maps import Map, Version
+from registry.store.format.maps import Map, Shape, Version
 from registry.store.storage.files import Files
 
 
@@ -75,6 +75,8 @@ def runnable(files: Files, map_: Map) -> Version:
         raise RegistryError(
             f"The frozen code of map {map_.name!r} was damaged. Run its `map` call again to restore it."
         )
+    if map_.shape != Shape():
+        version = replace(version, shape=map_.shape)
     if version.code["root"] == files.url:
         return version
     if folder := _folder_in_copy(files, version.code):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from registry.sources.entries import Stretch
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Version
 from registry.store.format.notes import Note
@@ -83,6 +84,7 @@ class Setup:
 class Task:
     """Jobs for the child to call, in order."""
 
+    submission: str
     jobs: IdSet
     arguments: Any  # Arrow IPC
     crashes: dict[int, int]  # by job
@@ -106,6 +108,7 @@ class Outcomes:
     objects: tuple[str, ...] = ()
     memory: int = 0
     changed_consts: tuple[str, ...] = ()
+    stretches: list[Stretch] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -116,7 +119,7 @@ class Pause(Enum):
     """From the child: it makes no more calls of this task, and why."""
 
     READY = "it is ready for a task"
-    WORN = "it is due to be recycled"
+    WORN = "it is due to be recycled, or may hold what a file no longer does"
     NEEDS_MEMORY = "a call needs a larger worker"
 
 

@@ -18,7 +18,7 @@ from registry.worker.const_tables import load_tables, with_tables
 from registry.worker.job import Job, job_folder, runnable, set_job_finder
 
 
-def replay(store: Store, job_id: int) -> Any:
+def replay(store: Store, job_id: int, *, in_new_folder: bool = False) -> Any:
     """With the code that the map has now."""
     state = store.log.read()
     map_ = state.map_of(job_id)
@@ -31,7 +31,7 @@ def replay(store: Store, job_id: int) -> Any:
         """A copy of the job's own, so that the replay sees its checkpoints and changes none."""
         copy = tempfile.mkdtemp(prefix=f"batchreg-job-{job_id}-")
         own = job_folder(store.files, store.id, version.code["folder"], job_id, state.epoch(job_id))
-        if os.path.isdir(own):
+        if os.path.isdir(own) and not in_new_folder:
             shutil.copytree(own, copy, dirs_exist_ok=True)
         atexit.register(shutil.rmtree, copy, ignore_errors=True)
         return copy

@@ -33,8 +33,8 @@ class SharedMemory:
         self.slots = memoryview(self._memory)[:_SLOT_BYTES].cast("q")
         # Whether the burst may make another call. Python has no quicker read of shared memory than this truth test.
         self.permit = ctypes.c_bool.from_buffer(self._memory, _SLOT_BYTES)
-        self.output = _scratch_file()  # what calls write to stdout and stderr
-        self.stack = _scratch_file()  # what the faulthandler writes
+        self.output = scratch_file()  # what calls write to stdout and stderr
+        self.stack = scratch_file()  # what the faulthandler writes
         # Guards TASK_END. TMPDIR may be on a file system without locks, so we lock a pipe, which only Linux allows.
         self._lock = os.pipe()[1] if sys.platform == "linux" else self.stack
         self.begin_task()
@@ -86,7 +86,7 @@ class SharedMemory:
         return self.slots[BURST_START] + self.slots[CURSOR] if self.slots[IN_BURST] else None
 
 
-def _scratch_file() -> int:
+def scratch_file() -> int:
     descriptor, path = tempfile.mkstemp(prefix="batchreg-")
     os.unlink(path)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)

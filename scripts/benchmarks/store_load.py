@@ -26,6 +26,7 @@ from registry.values import arrays
 from registry.worker.messages import Outcomes
 from registry.worker.supervisor.attempt import Attempt
 from registry.worker.supervisor.heartbeat import Place
+from registry.worker.supervisor.source_lists import SourceLists
 from registry.worker.supervisor.supervising import Supervisor
 from registry.worker.supervisor.worker import Worker
 
@@ -95,7 +96,7 @@ def life(store, submission, index, ends_at, spent):
     supervisor, heartbeat = Supervisor(worker), worker.heartbeat
     heartbeat.beat()
     assignment, step = supervisor.claim()
-    attempt = Attempt(store.files, submission, step, heartbeat.beat)
+    attempt = Attempt(store.files, submission, step, heartbeat.beat, SourceLists(store.objects))
     finish(attempt, 1)
     attempt.flush()
     flush_every = submission.options.flush_interval * worker.flush_jitter

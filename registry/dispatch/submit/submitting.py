@@ -18,6 +18,7 @@ from registry.dispatch.submit.request import Request
 from registry.dispatch.submit.topping_up import top_up
 from registry.dispatch.watch.watching import Watch
 from registry.freezing.describe.origins import PYTHON
+from registry.sources import variables
 from registry.store.format.commits import SubmitCommit
 from registry.store.format.ids import IdSet
 from registry.store.format.notes import noted
@@ -97,7 +98,11 @@ class _Handover:
                 return None, None
             # A job that was reset meanwhile may have other code now.
             reset = noted(note for note in snapshot.state.resets if note.commit > then.state.number)
-            wanted = _wanted(snapshot, planned.owned) - reset
+            maps = snapshot.state.maps
+            edited = (
+                each for each in planned.map_plans if each.map in maps and maps[each.map].version != each.version.id
+            )
+            wanted = _wanted(snapshot, planned.owned) - reset - IdSet.union(each.jobs for each in edited)
             for run in snapshot.runs.values():
                 if run.submission.options.run_once and (theirs := run.unrecorded & wanted - snapshot.maybe_started):
                     self.left_out |= bar_from_starting(store, run, theirs)
@@ -152,6 +157,8 @@ def _submission(
 ) -> Submission:
     key = random_name()
     map_plans = tuple(plan(store.files, config, snapshot, jobs, request, (plan_files, key)))
+    for version in (map_plan.version for map_plan in map_plans if request.workers != 0):
+        variables.check_values(version.sources, version.ignored, "this process")
     no_launch = Launch(0, time.time(), process.identify(), len(jobs), ids=[])
     backend = launching.describe(request.backend)
     submission = Submission(key, store.files.url, backend, request.options, map_plans, (no_launch,), jobs, request.pool)

@@ -16,7 +16,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import chain, repeat
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from registry.base import secrets
@@ -38,13 +38,17 @@ from registry.freezing.describe.uses import Import, Namespace, all_globals, clos
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NAN = float("nan")
+# Any other library keeps dicts of its own in its objects, in an order that says nothing and may differ between runs.
+_SHOW_ORDER = ("builtins", "collections", "functools", "types", "argparse", "networkx")
 
 
-def fingerprint(value: object) -> bytes:
-    """16 bytes. Raises TypeError for a value that can't be pickled."""
+def fingerprint(value: object, orders: list[bytes] | None = None) -> bytes:
+    """16 bytes. Raises TypeError for a value that can't be pickled. `orders` gains those of the dicts in it."""
     walk = Walk(home=value, strict=True)
     try:
         own = walk.digest(value)
+        if orders is not None:
+            orders += (digest for _, digest in walk.orders)
         walk.strict = False  # a module's lock or connection is made again by importing it
         digest = _with_globals(own, walk)
         generators.note_in_argument(walk.generators)
@@ -100,6 +104,8 @@ class Walk:
         self.functions: list[FunctionType] = []
         self.classes: list[type] = []
         self.imports: set[Import] = set()
+        self.modules: set[str] = set()  # that its values come from, if it looks closely
+        self.orders: list[tuple[str, bytes]] = []  # of each dict: the label of what holds it, and a digest
         self.assumptions: list[tuple[str, bytes]] = []  # of SymPy's undefined functions, by name
         self.held: list[tuple[str, Any, int]] = []  # what code holds on to: its label, itself, about how many bytes
         self._home = home.__globals__ if isinstance(home, FunctionType) else None
@@ -108,6 +114,7 @@ class Walk:
         self._open: dict[int, int] = {}
         self._path: list[Any] = []  # the values that are being described, the outermost first
         self._holder = "", 0  # the label of the innermost `hold`, and where its value is in the path
+        self._states: set[int] = set()  # the ids of objects' attributes
         self._size = 0
 
     def digest(self, value: Any) -> bytes:
@@ -130,6 +137,8 @@ class Walk:
             return b"^%d" % (len(self._open) - self._open[id(value)])
         self._open[id(value)], before = len(self._open), self._size
         self._path.append(value)
+        if self._closely:
+            self._note_module(value)
         try:
             digest = _hash(self._describe(value))
         finally:
@@ -140,6 +149,19 @@ class Walk:
         self._done[id(value)] = value, digest, self._size - before
         return digest
 
+    def _note_module(self, value: Any) -> None:
+        if issubclass(type(value), ModuleType):
+            self.modules.add(str(object.__getattribute__(value, "__dict__").get("__name__")))
+        else:
+            is_code = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
+            self.modules.add(str(getattr(value if is_code else type(value), "__module__", "")))
+
+    def _note_order(self, items: list[bytes]) -> None:
+        """Of the dict that is being described, unless it is an object's attributes or a library's own."""
+        label, start = self._holder
+        if len(items) > 1 and id(self._path[-1]) not in self._states and all(map(_shows_order, self._path[start:-1])):
+            self.orders.append((label, _hash(items)))
+
     def _holds_secret(self, data: bytes) -> bool:
         found = bool(self._secrets and self._secrets.name_in(data))
         self.saw_secret |= found
@@ -147,6 +169,7 @@ class Walk:
 
     def hold(self, label: str, value: Any) -> bytes:
         if isinstance(value, ModuleType):  # the code that holds it says which attributes matter
+            self._note_module(value)
             return self.digest(("module", value.__name__))
         before, outer = self._size, self._holder
         self._holder = label, len(self._path)
@@ -192,12 +215,14 @@ class Walk:
         if kind is dict or kind is MappingProxyType:
             if SCALARS.issuperset(map(type, chain(value, value.values()))):
                 items = zip(_one_nan(value), _one_nan(value.values()), strict=True)
-                pairs = sorted(map(marshal.dumps, items, repeat(2)))
+                pairs = list(map(marshal.dumps, items, repeat(2)))
                 if self._secrets and self._holds_secret(b"".join(pairs)):
-                    pairs = sorted(marshal.dumps(secrets.conceal(marshal.loads(pair)), 2) for pair in pairs)
+                    pairs = [marshal.dumps(secrets.conceal(marshal.loads(pair)), 2) for pair in pairs]
                 self._size += sum(map(len, pairs))
-                return [b"dict of scalars", *pairs]
-            return [b"dict", *sorted(_hash([self.digest(key), self.digest(item)]) for key, item in value.items())]
+                self._note_order(pairs)
+                return [b"dict of scalars", *sorted(pairs)]
+            self._note_order(pairs := [_hash([self.digest(key), self.digest(item)]) for key, item in value.items()])
+            return [b"dict", *sorted(pairs)]
         if kind is set or kind is frozenset:
             return [kind.__name__.encode(), *sorted(map(self.digest, value))]
         if kind is FunctionType:
@@ -220,6 +245,7 @@ class Walk:
             uses = uses_of(function)
             self.functions.append(function)
             self.imports.update(uses.imports)
+            self.modules.update(each.module for each in uses.imports)
             self.want(uses.globals)
             words = [b"function", self.digest(function.__name__), self._code_digest(code)]
         elif origins.is_named(function) and not origins.is_user_module(sys.modules[function.__module__]):
@@ -319,7 +345,12 @@ class Walk:
             if self.strict:
                 raise TypeError(f"A {kind.__name__} can't be pickled: {error}") from error
             return self._all("unpicklable", kind)
-        return self._all("object", make, arguments, lasting_state(value, state), items, pairs)
+        self._states.add(id(state := lasting_state(value, state)))
+        return self._all("object", make, arguments, state, items, pairs)
+
+
+def _shows_order(holder: Any) -> bool:
+    return module_name(holder).partition(".")[0] in _SHOW_ORDER or origins.is_user_class(type(holder))
 
 
 def _options_of(wrapper: object) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from registry.values import arrays
 from registry.values.carrying import objects_in, split_cells
 from registry.values.decode import argument_encodings
 from registry.values.duck_types import plain_column, python_values
+from registry.values.identity import argument_prefix
 
 
 class AnswerSource(ArrowSource):
@@ -52,6 +53,6 @@ def _sorts_by_value(kind: pa.DataType) -> bool:
 def _identities(cells: dict[str, pa.Array], length: int) -> pa.ChunkedArray:
     def block(start: int) -> pa.Array:
         own = {tag: column.slice(start, 1 << 16) for tag, column in cells.items()}
-        return arrays.binaries(argument_encodings("", own, min(1 << 16, length - start)))
+        return arrays.binaries(argument_encodings(own, min(1 << 16, length - start), argument_prefix("")))
 
     return pa.chunked_array(map(block, range(0, length, 1 << 16)), pa.binary())

@@ -97,7 +97,8 @@ class Statement:
         session, snapshot = self.session, views.snapshot
         tables = {name: self.table(views, name) for name in sorted(self.tables)}
         for map_ in self.maps_read(snapshot.state):
-            tables[map_.name.lower()] = Views(session, snapshot, map_.jobs, [map_.name]).results_table()
+            jobs = map_.jobs & views.named_rows.get(map_.name, map_.jobs)
+            tables[map_.name.lower()] = Views(session, snapshot, jobs, [map_.name]).results_table()
             tables[map_.name.lower()].add_aliases(self._names)
         session.table_hint = lambda name: suggest(
             name, [*_OWN, *self._given_tables, *(map_.name for map_ in snapshot.state.maps.values())]

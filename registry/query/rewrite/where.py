@@ -14,7 +14,9 @@ from registry.query.session import Session
 from registry.query.tables.views import Views
 from registry.store.format.ids import IdSet
 
-_NEEDS_FACTS = re.compile(r"job_(?!id\b|map\b|state\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE)
+_NEEDS_FACTS = re.compile(
+    r"job_(?!id\b|map\b|state\b|outdated\b)|\bcolumns\b|\bselect\b|\bfrom\b|\bjobs\b", re.IGNORECASE
+)
 _OURS = re.compile(r"job_\w*|jobs")  # never a result's name
 
 

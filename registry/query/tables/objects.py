@@ -65,4 +65,4 @@ def _axes(maps: Iterable[Map]) -> Iterator[Axis]:
 
 def _scan(session: Session, axis: Axis) -> str:
     session.fetch(axis.files)
-    return session.scan([session.path_of(ref) for ref in axis.files], by_name=True)
+    return sources.axis_scan(session, axis)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from registry.query.quoting import identifier, text
 from registry.query.session import Session
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Map, Part
+from registry.store.format.maps import Axis, Map, Part
 from registry.store.format.result_files import ResultFile, jobs_of
 from registry.store.storage.files import side_by_side
 from registry.values.names import ARGUMENT, FRAME, KEY, column_name, is_fields, is_hidden, parse_column, split_column
@@ -66,12 +66,18 @@ def _part(session: Session, part: Part, jobs: IdSet, *, with_hidden: bool) -> st
             columns.append(f"{axis.start} + {row} * {axis.step} AS {identifier(axis.columns[0])}")
             continue
         columns += [identifier(column) for column in axis.columns if is_read(column)]
-        scan = session.scan([session.path_of(ref) for ref in axis.files], by_name=True)
+        scan = axis_scan(session, axis)
         if len(part.axes) == 1:
             source = f"(SELECT job_row + {part.first} AS job_id, * FROM {scan})"
         else:
             joins.append(f" JOIN {scan} AS axis{number} ON axis{number}.job_row = {row}")
     return f"SELECT {', '.join(['job_id', *columns])} FROM {source}{''.join(joins)} WHERE {session.among(jobs)}"
+
+
+def axis_scan(session: Session, axis: Axis) -> str:
+    scan = session.scan([session.path_of(ref) for ref in axis.files], by_name=True)
+    renames = ", ".join(f"{identifier(old)} AS {identifier(new)}" for old, new in axis.renamed.items())
+    return f"(SELECT * RENAME ({renames}) FROM {scan})" if renames else scan
 
 
 def records(session: Session, map_: Map, result_files: Sequence[ResultFile], *, origins: bool) -> str:
@@ -84,6 +90,8 @@ def records(session: Session, map_: Map, result_files: Sequence[ResultFile], *, 
     located += [
         (result_file, session.path_of(result_file.file)) for result_file in result_files if not result_file.frames
     ]
+    if former := map_.shape.former_names:
+        located = [(_without_arguments(result_file, former), path) for result_file, path in located]
     located.sort(key=lambda entry: entry[0].jobs.start)
     # Files with the same columns share a scan, which then has to open only one of them to bind.
     by_name = len({frozenset(result_file.columns) for result_file, _ in located}) > _MOST_SCANS
@@ -110,6 +118,18 @@ def records(session: Session, map_: Map, result_files: Sequence[ResultFile], *, 
         parts = f"SELECT job_id, {', '.join(map(identifier, joined))} FROM ({union(arguments(session, map_, jobs))})"
         select = f"FROM ({select}) LEFT JOIN ({parts}) USING (job_id)"
     return f"SELECT *, {text(map_.name)} AS job_map FROM ({select})"
+
+
+def _without_arguments(result_file: ResultFile, names: Sequence[str]) -> ResultFile:
+    """Under a name that has been another argument's, a record may hold either. So those are read from the parts."""
+    unsure = {
+        column
+        for column in result_file.columns
+        if column.startswith(f"{ARGUMENT}-") and split_column(column).name in names
+    }
+    return replace(
+        result_file, columns={name: full for name, full in result_file.columns.items() if name not in unsure}
+    )
 
 
 def _lacking(session: Session, map_: Map, result_files: Sequence[ResultFile], rows: str) -> set[str]:

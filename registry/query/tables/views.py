@@ -156,6 +156,7 @@ class Views:
         """`map_names` are maps whose argument columns should be there even if they have no jobs."""
         self.session, self.snapshot, self.jobs = session, snapshot, jobs
         self.maps = [map_ for map_ in snapshot.state.maps.values() if map_.jobs & jobs or map_.name in map_names]
+        self.named_rows: Mapping[str, IdSet] = {}  # of the maps whose name does not mean all their jobs
         self._fields_tables: dict[str, str] = {}
 
     def create_results(self) -> None:
@@ -189,7 +190,8 @@ class Views:
             rows += self._parts(jobs & self.jobs, facts)
         columns = self._columns(self.argument_names, self._arguments.values())
         first = ["job_id", "job_map", "job_state"]
-        return SqlTable(self, first, columns, FACTS if with_facts else {}, self._padded(rows), "job_id")
+        last = {**(FACTS if with_facts else {}), "job_outdated": self.session.among(snapshot.outdated & self.jobs)}
+        return SqlTable(self, first, columns, last, self._padded(rows), "job_id")
 
     @cached_property
     def argument_names(self) -> list[str]:

@@ -10,14 +10,16 @@ from typing import Any, ClassVar
 from registry.base.errors import RegistryError
 from registry.store.format.documents import build, given_fields
 from registry.store.format.ids import NO_IDS, IdSet
-from registry.store.format.maps import Description, GroupIndex, Input, Map, Part, Tracked, Version
+from registry.store.format.maps import Description, GroupIndex, Input, Map, Part, Shape, Tracked, Version
 from registry.store.format.needed import paths_of
 from registry.store.format.notes import Note, notes_without
 from registry.store.format.result_files import ResultFile, jobs_of
+from registry.store.format.shelves import Kept, Revived, Shelf, shelves_without
 from registry.store.format.stages import DeferredSubmit, Recipe, Stage, Taken
 from registry.store.format.state import State, check_readable
 from registry.store.format.submissions import Launch, Steward, Submission
 from registry.store.storage.files import FileRef
+from registry.values.names import has_order
 
 _INPUTS_KEPT = 64  # for each map; an input that is forgotten is only matched again
 _KINDS: dict[str, type["Commit"]] = {}
@@ -94,17 +96,43 @@ class MapCommit(Commit):
     input: Input | None = None
     description: Description | None = None
     tracked: Tracked | None = None
+    tells_order: bool = False  # for a new map
+    origins: dict[str, IdSet] | None = None  # those that change
+    seen: FileRef | None = None
+    # With an argument added: the map's shape, and all its earlier parts as they are now.
+    shape: Shape | None = None
+    parts: tuple[Part, ...] = ()
+    aside: IdSet = NO_IDS  # rows that leave the map's jobs
+    restored: IdSet = NO_IDS  # and that come back
+    stopped: IdSet = NO_IDS  # those that leave while they are queued or running
+    # What becomes of results. The jobs of the first three are all among `reset`.
+    shelved: tuple[Shelf, ...] = ()
+    revived: tuple[Revived, ...] = ()
+    replaced: IdSet = NO_IDS  # whose data has changed
+    kept: tuple[Kept, ...] = ()
+    unkept: IdSet = NO_IDS  # whose data is again what their results were made from
+    unusable: tuple[str, ...] = ()  # shelves whose results can never come back
 
     def apply(self, state: State) -> State:
-        state = state.reset(self.reset)
-        map_ = state.maps.get(self.map) or Map(self.map, self.name, self.arguments)
+        state = self._with_results_settled(state)
+        map_ = state.maps.get(self.map) or Map(self.map, self.name, self.arguments, tells_order=self.tells_order)
         map_ = replace(
             map_,
-            arguments=map_.arguments if map_.all_jobs else self.arguments,
+            arguments=map_.arguments if map_.all_jobs and not self.shape else self.arguments,
             tracked=self.tracked or map_.tracked,
             version=self.version,
             versions=map_.versions | {version.id: version for version in self.versions},
+            origins=map_.origins | (self.origins or {}),
+            seen=self.seen or map_.seen,
+            shape=self.shape or map_.shape,
+            parts=self.parts or map_.parts,
         )
+        if self.aside or self.restored:
+            jobs = (map_.jobs | self.restored) - self.aside
+            map_ = replace(map_, jobs=jobs, aside=map_.all_jobs - jobs)
+        if self.replaced:
+            note = Note(self.replaced, commit=state.number)
+            map_ = replace(map_, replacements=(*notes_without(map_.replacements, self.replaced), note))
         if self.part:
             map_ = replace(map_, parts=(*map_.parts, self.part), jobs=map_.jobs | self.part.jobs)
             state = replace(state, next_id=self.part.first + self.part.count)
@@ -118,9 +146,50 @@ class MapCommit(Commit):
             map_ = replace(map_, inputs=dict(list(inputs.items())[-_INPUTS_KEPT:]))
         return state.with_map(map_)
 
+    def _with_results_settled(self, state: State) -> State:
+        state = state.reset(self.reset).unkept(self.unkept)
+        for revived in self.revived:
+            state = state.reviving(revived)
+        if self.shelved or self.kept or self.unusable:
+            shelves = (*state.shelves, *self.shelved)
+            shelves = tuple(replace(each, basis=None) if each.id in self.unusable else each for each in shelves)
+            state = replace(state, shelves=shelves, kept=state.kept + self.kept)
+        return CancelCommit(self.stopped, "its map no longer had its row").apply(state) if self.stopped else state
+
+    @property
+    def _edits(self) -> bool:
+        of_rows = (self.shape, self.aside, self.restored, self.seen, self.origins)
+        return any((*of_rows, self.shelved, self.revived, self.replaced, self.kept, self.unkept))
+
     def changes(self, map_: Map) -> bool:
         added = (self.reset, self.versions, self.part, self.groups, self.input, self.description, self.tracked)
-        return any(added) or self.version != map_.version
+        return any(added) or self._edits or self.version != map_.version
+
+    def needs(self) -> Iterator[str]:
+        has_sources = any(version.sources or version.ignored for version in self.versions)
+        if self._edits or has_sources or (self.part and has_order(self.part.columns)):
+            yield "edits"
+
+    def new_paths(self) -> Iterator[str]:
+        return paths_of(replace(self, shelved=(), kept=()))
+
+
+@dataclass(frozen=True)
+class RenameCommit(Commit):
+    """Replaces a map with the same under other names, and all the stages, since some may name it."""
+
+    kind = "rename"
+    map: Map
+    stages: dict[str, Stage]
+
+    def apply(self, state: State) -> State:
+        return replace(state.with_map(self.map), stages=self.stages)
+
+    def needs(self) -> Iterator[str]:
+        yield "edits"
+
+    def new_paths(self) -> Iterator[str]:
+        return iter(())
 
 
 @dataclass(frozen=True)
@@ -130,7 +199,8 @@ class SubmitCommit(Commit):
     stages: tuple[str, ...] = ()  # whose deferred submit this carries out
 
     def apply(self, state: State) -> State:
-        return state.deferring(self.stages, None).revoked(self.submission.owned).with_submission(self.submission)
+        owned = self.submission.owned
+        return state.deferring(self.stages, None).revoked(owned).unkept(owned).with_submission(self.submission)
 
     def needs(self) -> Iterator[str]:
         if self.submission.label or self.submission.awaits_work_command or self.submission.options.nodes > 1:
@@ -199,7 +269,7 @@ class ResetCommit(Commit):
     jobs: IdSet
 
     def apply(self, state: State) -> State:
-        return state.reset(self.jobs)
+        return replace(state.reset(self.jobs), shelves=shelves_without(state.shelves, self.jobs))
 
 
 @dataclass(frozen=True)
@@ -209,6 +279,7 @@ class RemoveCommit(Commit):
     kind = "remove"
     jobs: IdSet
     stages: tuple[str, ...] = ()  # that go as a whole; their jobs are all among `jobs`
+    empties_shelves: bool = False  # of all jobs
 
     def apply(self, state: State) -> State:
         jobs, maps = self.jobs, {}
@@ -227,9 +298,12 @@ class RemoveCommit(Commit):
                     parts=tuple(part for part in map_.parts if part.jobs & left),
                     inputs=_inputs_without(map_, jobs),
                     groups=_groups_without(map_, jobs),
+                    origins={name: given - jobs for name, given in map_.origins.items()},
+                    replacements=notes_without(map_.replacements, jobs),
                 )
         return replace(
-            state.revoked(jobs),
+            state.revoked(jobs).unkept(jobs),
+            shelves=() if self.empties_shelves else shelves_without(state.shelves, jobs),
             maps=maps,
             stages=stages,
             maybe_started=state.maybe_started - jobs,
@@ -260,6 +334,14 @@ class MergeCommit(SyncCommit):
     """As a sync, but the outcomes are another registry's."""
 
     kind = "merge"
+    kept: IdSet = NO_IDS  # those that were kept there through a change of their data
+
+    def apply(self, state: State) -> State:
+        state = super().apply(state).unkept(jobs_of(self.result_files))
+        return replace(state, kept=(*state.kept, Kept(self.kept, None))) if self.kept else state
+
+    def needs(self) -> Iterator[str]:
+        return iter(["edits"] if self.kept else [])
 
 
 @dataclass(frozen=True)
@@ -279,6 +361,7 @@ class RepairCommit(Commit):
                 inputs={digest: known for digest, known in map_.inputs.items() if gone.isdisjoint(paths_of(known))},
                 descriptions=tuple(each for each in map_.descriptions if gone.isdisjoint(paths_of(each))),
                 tracked=map_.tracked if map_.tracked and gone.isdisjoint(paths_of(map_.tracked)) else None,
+                seen=map_.seen if map_.seen and map_.seen["path"] not in gone else None,
                 versions={
                     key: replace(version, stamp="", code={}) if key in self.versions else version
                     for key, version in map_.versions.items()
@@ -288,7 +371,10 @@ class RepairCommit(Commit):
         }
         histories = tuple(ref for ref in state.histories if ref["path"] not in gone)
         stages = {name: _stage_without(stage, gone) for name, stage in state.stages.items()}
-        return replace(state, maps=maps, histories=histories, stages=stages).reset(self.jobs)
+        shelves = tuple(sound for shelf in state.shelves if (sound := _shelf_without(shelf, gone)).result_files)
+        kept = tuple(each if gone.isdisjoint(paths_of(each)) else Kept(each.jobs, None) for each in state.kept)
+        state = replace(state, maps=maps, histories=histories, stages=stages, shelves=shelves, kept=kept)
+        return state.reset(self.jobs)
 
 
 @dataclass(frozen=True)
@@ -300,6 +386,12 @@ class CleanCommit(Commit):
 
     def apply(self, state: State) -> State:
         return state
+
+
+def _shelf_without(shelf: Shelf, gone: set[str]) -> Shelf:
+    result_files = tuple(each for each in shelf.result_files if gone.isdisjoint(paths_of(each)))
+    basis = shelf.basis if shelf.basis and gone.isdisjoint(paths_of(shelf.basis)) else None
+    return replace(shelf, result_files=result_files, basis=basis)
 
 
 def _stage_without(stage: Stage, gone: set[str]) -> Stage:
@@ -331,19 +423,21 @@ class StageCommit(MapCommit):
         stage = replace(stage, recipe=self.recipe) if stage else Stage(self.recipe)
         return replace(super().apply(state), stages=state.stages | {self.name: stage})
 
+    def needs(self) -> Iterator[str]:
+        yield from super().needs()
+        if self.recipe.new_arguments or any(query.named_rows for query in self.recipe.queries):
+            yield "edits"
+
 
 @dataclass(frozen=True)
 class RowsCommit(MapCommit):
-    """These are a stage's rows from now on. Its other jobs are set aside, and those of `stopped` are cancelled."""
+    """These are a stage's rows from now on. Its other jobs are set aside."""
 
     kind = "rows"
     taken: Taken = field(kw_only=True)
-    stopped: IdSet = NO_IDS
 
     def apply(self, state: State) -> State:
         state = super().apply(state)
-        if self.stopped:
-            state = CancelCommit(self.stopped, "its stage no longer had its row").apply(state)
         map_, jobs = state.maps[self.map], self.taken.rows.jobs
         state = state.with_map(replace(map_, arguments=self.arguments, jobs=jobs, aside=map_.all_jobs - jobs))
         return replace(state, stages=state.stages | {self.name: replace(state.stages[self.name], taken=self.taken)})

@@ -79,7 +79,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         read_item = _reader(arguments[0])
         return lambda items: tuple(map(read_item, items))
-    if origin is dict and (arguments[0] is int or dataclasses.is_dataclass(arguments[1])):
+    if origin is dict and (arguments[0] is int or arguments[1] is IdSet or dataclasses.is_dataclass(arguments[1])):
         read_value = _reader(arguments[1])
         return lambda items: {arguments[0](key): read_value(value) for key, value in items.items()}
     return lambda value: value

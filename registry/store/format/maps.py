@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from registry.store.format.ids import NO_IDS, IdSet
+from registry.store.format.notes import Note
 from registry.store.storage.files import FileRef
 
 
@@ -21,6 +22,12 @@ class Axis:
     heavy: tuple[str, ...] = ()  # columns too large to repeat beside the results
     row_bytes: int = 8
     objects: tuple[str, ...] = ()
+    stored_as: tuple[str, ...] = ()  # the name of each column in the files, once an argument has been renamed
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The present names of columns, by those in the files."""
+        return {old: new for old, new in zip(self.stored_as, self.columns, strict=False) if old != new}
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,38 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Value:
+    """One value of an argument."""
+
+    axis: Axis  # of one row
+    digest: str  # of that axis, as an input
+    mark: str  # of what the value would add to a seed
+
+
+@dataclass(frozen=True)
+class AddedArgument:
+    """One that a map has gained, with the values that its old jobs took. Seeds leave it out where it has those."""
+
+    name: str
+    values: tuple[Value, ...]
+    by_version: dict[str, int] = field(default_factory=dict)  # which of them each version of the code called with
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a map's arguments have changed."""
+
+    added: tuple[AddedArgument, ...] = ()
+    first_names: dict[str, str] = field(
+        default_factory=dict
+    )  # which seeds go by; by the present ones, where they differ
+    former_names: tuple[str, ...] = ()  # records may hold another argument's values under these
+
+    def first_name(self, name: str) -> str:
+        return self.first_names.get(name, name)
+
+
+@dataclass(frozen=True)
 class Version:
     """How a map's jobs are called. Versions with one id compute the same."""
 
@@ -61,6 +100,11 @@ class Version:
     seed_by: list[str] | None = None
     batch: int = 0  # the most rows in one call: 0 for single calls, and -1 to size batches by time and memory
     for_executor: bool = False  # results keep the types of NumPy's scalars, and none waits for a later call
+    # libraries, variables and the orders of dicts, by a label. None in a version from before those were known.
+    sources: dict[str, str] | None = None
+    ignored: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()  # what the code calls `arguments`, if they have been renamed since
+    shape: Shape | None = None  # of its map; only in a plan
 
     @property
     def objects(self) -> list[str]:
@@ -99,6 +143,7 @@ class Tracked:
 
     arguments: tuple[str, ...]
     index: FileRef
+    const: tuple[str, ...] = ()  # the paths that all jobs have
 
 
 @dataclass(frozen=True)
@@ -114,7 +159,13 @@ class Map:
     groups: tuple[GroupIndex, ...] = ()
     descriptions: tuple[Description, ...] = ()
     tracked: Tracked | None = None
-    aside: IdSet = NO_IDS  # of a stage, the jobs whose rows its query no longer gives; they are not among `jobs`
+    aside: IdSet = NO_IDS  # the jobs whose rows were replaced; they are not among `jobs`
+    shape: Shape = field(default_factory=Shape)
+    former_names: tuple[str, ...] = ()  # of the map itself
+    tells_order: bool = False  # whether a dict in another order makes another row
+    origins: dict[str, IdSet] = field(default_factory=dict)  # the jobs that each parameter file gave; "" is all else
+    seen: FileRef | None = None  # what the last `map` found, in files that were no longer as the calls had seen them
+    replacements: tuple[Note, ...] = ()  # for each job, the last commit that found its data changed and did not keep it
 
     @property
     def all_jobs(self) -> IdSet:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from registry.sources.entries import OWN
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.storage.files import FileRef
 
@@ -29,10 +30,17 @@ class ResultFile:
     memory: int = 0
     changed_consts: tuple[str, ...] = ()  # those that its calls changed
     has_warnings_recorded: bool = False  # so that no `job_warnings` means that no call warned
+    stretches: tuple[str, ...] = ()  # those of `objects` that hold the sources which its jobs share
+    ran_once: bool = False  # under run_once
 
     @property
     def jobs(self) -> IdSet:
         return self.done | self.failed
+
+    @property
+    def with_sources(self) -> IdSet:
+        """The done jobs, if any of them has recorded what it used."""
+        return self.done if self.stretches or OWN in self.columns else NO_IDS
 
     @property
     def is_whole(self) -> bool:
@@ -61,6 +69,7 @@ class ResultFile:
             memory=max(self.memory, later.memory),
             changed_consts=tuple(dict.fromkeys(self.changed_consts + later.changed_consts)),
             has_warnings_recorded=self.has_warnings_recorded and later.has_warnings_recorded,
+            stretches=tuple(dict.fromkeys(self.stretches + later.stretches)),
         )
 
 

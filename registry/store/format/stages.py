@@ -4,7 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from registry.store.format.ids import NO_IDS, IdSet
-from registry.store.format.maps import Axis, Input
+from registry.store.format.maps import AddedArgument, Axis, Input
+
+
+@dataclass(frozen=True)
+class NamedRows:
+    """The rows that a map's name means in a query."""
+
+    map: str
+    jobs: IdSet
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class StoredQuery:
     maps: tuple[str, ...] = ()
     stages: tuple[str, ...] = ()
     tables: tuple[str, ...] = ()  # the maps that it reads by name
+    named_rows: tuple[NamedRows, ...] = ()  # of those of them that it does not read whole
 
     @property
     def above(self) -> tuple[str, ...]:
@@ -46,6 +55,9 @@ class Recipe:
     signature: dict[str, Any] = field(default_factory=dict)
     on_change: str = "error"
     track: tuple[str, ...] = ()  # arguments
+    new_arguments: tuple[AddedArgument, ...] = ()  # what old jobs would take for a column that its queries may add
+    defaults: tuple[AddedArgument, ...] = ()  # what its code takes for an added argument that its queries may lack
+    rename: str = ""  # that has made its queries out of date, in words
 
     @property
     def queries(self) -> list[StoredQuery]:

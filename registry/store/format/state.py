@@ -10,14 +10,15 @@ from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.layout import check_format
 from registry.store.format.maps import Map
 from registry.store.format.notes import Note, Summed, noted, notes_without, union_of
-from registry.store.format.result_files import ResultFile
+from registry.store.format.result_files import ResultFile, result_files_within
+from registry.store.format.shelves import Kept, Revived, Shelf, kept_without, shelf_without
 from registry.store.format.stages import DeferredSubmit, Stage
 from registry.store.format.submissions import Steward, Submission
 from registry.store.storage.files import FileRef
 
 # The additions to format 2 that this version knows. The first commit that needs one names it, and a reader that does
 # not know it then refuses the registry, even from a checkpoint. So an addition needs no new format.
-FEATURES: frozenset[str] = frozenset({"secrets", "launching"})
+FEATURES: frozenset[str] = frozenset({"secrets", "launching", "edits"})
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class State:
     format: int = 1
     features: tuple[str, ...] = ()  # that a reader must know
     format_1_submissions: tuple[str, ...] = ()  # those that were open at the upgrade
+    shelves: tuple[Shelf, ...] = ()  # the oldest first
+    kept: tuple[Kept, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("result_files", "cancelled", "lost"):
@@ -50,11 +53,11 @@ class State:
     @cached_property
     def resets(self) -> tuple[Note, ...]:
         """The last reset of each job that has had one."""
-        resets, seen = list[Note](), IdSet()
-        for note in self.reset_log:
-            resets += notes_without([note], seen)
+        by_commit, seen = dict[int, IdSet](), IdSet()
+        for note in self.reset_log:  # a result that comes back brings its epoch, so one may be there twice
+            by_commit[note.commit] = by_commit.get(note.commit, NO_IDS) | (note.jobs - seen)
             seen |= note.jobs
-        return tuple(resets)
+        return tuple(Note(jobs, commit=commit) for commit, jobs in by_commit.items() if commit and jobs)
 
     @cached_property
     def jobs(self) -> IdSet:
@@ -62,7 +65,7 @@ class State:
 
     @cached_property
     def all_jobs(self) -> IdSet:
-        """With those that stages have set aside."""
+        """With those whose rows are set aside."""
         return IdSet.union(map_.all_jobs for map_ in self.maps.values())
 
     def find_map(self, name: str) -> Map | None:
@@ -96,9 +99,19 @@ class State:
         return next((note.commit for note in self.reset_log if job_id in note.jobs), 0)
 
     def has_job_dir(self, path: str) -> bool:
-        """Whether a file is in the folder that one of its jobs has now."""
-        place = layout.parse_job_dir(path)
-        return place is not None and place[0] in self.all_jobs and self.epoch(place[0]) == place[1]
+        """Whether a file is in the folder of a job, or of a result that is set aside."""
+        if (place := layout.parse_job_dir(path)) is None or (job_id := place[0]) not in self.all_jobs:
+            return False
+        shelves = (shelf for shelf, jobs in self._shelved if job_id in jobs)
+        return self.epoch(job_id) == place[1] or any(shelf.epoch(job_id) == place[1] for shelf in shelves)
+
+    @cached_property
+    def _shelved(self) -> list[tuple[Shelf, IdSet]]:
+        return [(shelf, shelf.jobs) for shelf in self.shelves]
+
+    @cached_property
+    def kept_jobs(self) -> IdSet:
+        return IdSet.union(each.jobs for each in self.kept)
 
     def with_map(self, map_: Map) -> "State":
         return replace(self, maps=self.maps | {map_.number: map_})
@@ -135,7 +148,23 @@ class State:
         if not jobs:
             return self
         reset_log = (Note(jobs, commit=self.number), *self.reset_log)
-        return replace(self.revoked(jobs), maybe_started=self.maybe_started - jobs, reset_log=reset_log)
+        state = self.revoked(jobs).unkept(jobs)
+        return replace(state, maybe_started=self.maybe_started - jobs, reset_log=reset_log)
+
+    def unkept(self, jobs: IdSet) -> "State":
+        return replace(self, kept=kept_without(self.kept, jobs)) if self.kept else self
+
+    def reviving(self, revived: Revived) -> "State":
+        """These jobs, which have just been reset, have their results from a shelf, and the epochs of those."""
+        jobs, shelf = revived.jobs, next(each for each in self.shelves if each.id == revived.shelf)
+        epochs = (replace(note, jobs=own) for note in shelf.epochs if (own := note.jobs & jobs))
+        shelves = (shelf_without(each, jobs) if each is shelf else each for each in self.shelves)
+        return replace(
+            self,
+            result_files=self.result_files + result_files_within(shelf.result_files, jobs),
+            reset_log=(*epochs, Note(jobs), *self.reset_log),
+            shelves=tuple(each for each in shelves if each.result_files),
+        )
 
     def compacted(self) -> "State":
         """As a checkpoint holds it."""

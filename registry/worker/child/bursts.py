@@ -13,6 +13,7 @@ from registry.worker.child.capture import CallWarnings, CapturedOutput
 from registry.worker.child.outcomes import ATTEMPTS, LOG
 from registry.worker.child.recycling import Recycler
 from registry.worker.child.stop_signals import StopSignals
+from registry.worker.child.watching.watcher import WHOLE_BURST
 from registry.worker.job import Job, job_folder, set_job_finder
 from registry.worker.messages import Failure, Pause, Task
 from registry.worker.shared_memory import BURST_START, CURSOR, IN_BURST
@@ -43,7 +44,8 @@ class Bursts:
         signals: StopSignals,
     ) -> None:
         self._caller, self._output, self._warned, self._signals = caller, output, warned, signals
-        self._setup, self._files, self._shared, self._unsent, self._leftovers = surroundings
+        self._setup, self._files, self._shared, self._unsent, self._leftovers, self._watcher = surroundings
+        self._watcher.position = self._position
         self._recycler = Recycler(self._setup)
         self._pace = 0.0  # seconds for a job, lately
         self._singly_until = 0.0  # what native code does can be told apart only in bursts of one call
@@ -92,6 +94,7 @@ class Bursts:
                 unsent.drop_last(made.done)
                 jobs = 0
         if not jobs:
+            self._watcher.note(unsent, first, start, 0)
             self._caller.learn(0, seconds)
             return Pause.READY
         if common or (own and self._output.was_native):
@@ -115,6 +118,7 @@ class Bursts:
         if failure and failure.kind == "memory" and self._setup.can_climb:
             if calls > 1:
                 unsent.time(calls - 1, started, seconds)
+                self._watcher.note(unsent, first, start, calls - 1)
             return Pause.NEEDS_MEMORY
         if failure:
             unsent.fail(failure, rows)
@@ -128,6 +132,7 @@ class Bursts:
         if earlier_tries:
             unsent.note(ATTEMPTS, first + jobs - 1, 1, 1 + earlier_tries)
         self._time(jobs, calls, started, seconds)
+        self._watcher.note(unsent, first, start, jobs)
         self._caller.learn(jobs, seconds)
         return Pause.WORN if self._recycler.is_due(jobs, seconds) else Pause.READY
 
@@ -135,6 +140,7 @@ class Bursts:
         slots, before = self._shared.slots, self._unsent.count
         self._job = None
         slots[IN_BURST] = 1
+        self._watcher.before_calls(start, size)
         ended = self._caller.call(start, size)
         if self._is_forked_copy:
             _end_forked_copy(ended)
@@ -179,6 +185,9 @@ class Bursts:
         else:
             self._unsent.time(jobs, started, seconds)
         self._pace = seconds / jobs
+
+    def _position(self) -> int | None:
+        return WHOLE_BURST if self._caller.is_burst_one_call and self._shared.slots[IN_BURST] else self._shared.position
 
     def _current_job(self) -> Job:
         slots = self._shared.slots

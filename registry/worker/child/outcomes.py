@@ -4,7 +4,7 @@ import signal
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from operator import is_
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from registry.sources.entries import OWN, SHARES, Stretch
 from registry.store.format.records import ERROR_COLUMNS, EXCEPTION, WARNINGS
 from registry.values import arrays
 from registry.values.cells import ATOMS, CellWriter
@@ -26,7 +27,8 @@ _WIDEST_FORM = 64
 _BUILDERS: dict[str, Any] = {
     **dict.fromkeys(ERROR_COLUMNS, arrays.texts),
     **dict.fromkeys((LOG, EXCEPTION), arrays.binaries),
-    ATTEMPTS: arrays.integers,
+    **dict.fromkeys((ATTEMPTS, *SHARES), arrays.integers),
+    OWN: lambda lists: arrays.lists(lists, arrays.binaries(list(chain.from_iterable(lists)))),
     WARNINGS: lambda lists: arrays.lists(lists, arrays.texts(list(chain.from_iterable(lists)))),
 }
 _PATIENCE = 0.05  # seconds
@@ -62,6 +64,7 @@ class UnsentOutcomes:
         self._bytes = 0  # of the notes, and of results that came as columns
         self._bursts: list[tuple[int, float, float]] = []
         self._objects: list[str] = []
+        self.stretches: list[Stretch] = []  # what has been added to the lists of sources that jobs share
 
     def _put_object(self, data: bytes) -> str:
         self._objects.append(self._put(data))
@@ -99,6 +102,7 @@ class UnsentOutcomes:
         self._bytes += other._bytes
         self._bursts += other._bursts
         self._objects += (*other._objects, *other.writer.stored_classes)
+        self.stretches += other.stretches
         other._clear()
 
     def fail(self, failure: Failure, jobs: int = 1) -> None:
@@ -165,8 +169,9 @@ class UnsentOutcomes:
             notes = {column: self._spread(column, notes) for column, notes in self._notes.items()}
             table = arrays.table_of(arrays.columns_of(table) | notes)
         objects = tuple(dict.fromkeys([*self._objects, *self.writer.stored_classes]))
+        records, memory = arrays.to_ipc(table), peak_memory()
         outcomes = Outcomes(
-            self._encoded, arrays.to_ipc(table), self._bursts, self.failed, objects, peak_memory(), changed_consts
+            self._encoded, records, self._bursts, self.failed, objects, memory, changed_consts, self.stretches
         )
         self._clear()
         return outcomes
@@ -192,8 +197,14 @@ class UnsentOutcomes:
         dense = self.writer.columns([values[position] for position in done], kind)
         return {name: arrays.spread(column, done, stop - start) for name, column in dense.items()}
 
-    def _spread(self, column: str, notes: Iterable[tuple[int, int, Any]]) -> pa.Array:
+    def _spread(self, column: str, notes: list[tuple[int, int, Any]]) -> pa.Array:
         """Each note's value, repeated for its jobs, with nulls between."""
+        _, lengths, each = zip(*notes, strict=True)
+        if column in (OWN, *SHARES) and sum(lengths) == self._encoded:  # these come in order, and never overlap
+            if column in SHARES:
+                return arrays.runs(each, lengths)
+            if len(each) == self._encoded:
+                return _BUILDERS[column](each)
         values: dict[Any, int] = {}
         sources, present = bytearray(8 * self._encoded), bytearray(self._encoded)
         for first, jobs, value in notes:

@@ -17,7 +17,9 @@ from registry.base import secrets
 from registry.base.environment import storage_options
 from registry.base.errors import RegistryError, StorageError
 from registry.base.internals import run_exit_functions
+from registry.base.process import host
 from registry.freezing.thaw import apply_script_settings, check_python, thaw
+from registry.sources import variables
 from registry.store.storage.locations import open_files
 from registry.store.storage.objects import Objects
 from registry.values import arrays
@@ -30,6 +32,7 @@ from registry.worker.child.changes import Changes
 from registry.worker.child.leftovers import Leftovers
 from registry.worker.child.outcomes import PromptOutcomes, UnsentOutcomes
 from registry.worker.child.stop_signals import StopSignals
+from registry.worker.child.watching.watcher import Watcher
 from registry.worker.const_tables import load_tables
 from registry.worker.messages import MOST_SINGLY, Channel, GaveUp, MayICall, Pause, Setup, Task
 from registry.worker.shared_memory import HALT, SharedMemory
@@ -66,25 +69,33 @@ class _Child:
         files = open_files(setup.root, storage_options())
         objects, code = Objects(files), setup.version.code
         check_python(code)
+        self._watcher = watcher = Watcher(setup.version, files.folder)
         fn, const = thaw(code, objects)
+        variables.check_values(setup.version.sources, setup.version.ignored, f"the worker on {host()}")
         const = {**const, **load_tables(code, objects)}
         output.capture()
         apply_script_settings(code, objects)
         seeding.Streams().seed(os.urandom(16))  # a module that seeds on import would give all workers one stream
         self._unsent = UnsentOutcomes(objects.put, keeps_scalars=setup.version.for_executor)
         self._prompt = PromptOutcomes(channel, objects.put) if setup.version.for_executor else None
-        surroundings = Surroundings(setup, files, shared, self._unsent, leftovers)
+        surroundings = Surroundings(setup, files, shared, self._unsent, leftovers, watcher)
         self._caller = caller_class(setup.version)(Function(fn, const, setup.version), surroundings)
         self._bursts = Bursts(self._caller, surroundings, output, CallWarnings(shared, output), signals)
+        watcher.loaded(fn, const)
+        self._get, self._submission = objects.get, ""
         # An executor's calls keep state between them, as those of a process pool do.
         self._changes = None if setup.version.for_executor else Changes(fn, const)
         leftovers.remember(code["folder"])
         os.register_at_fork(after_in_child=channel.socket.close)
 
     def run(self, task: Task) -> Pause:
+        if self._submission not in ("", task.submission) and self._watcher.is_stale():
+            return Pause.WORN
+        self._submission = task.submission
         table, ids, unsent = arrays.from_ipc(task.arguments), task.jobs.to_sequence(), self._unsent
         self._caller.load(task, table)
         self._bursts.load(task)
+        self._watcher.load(table, self._get)
         unsent.writer.note_keys(task.keys)
         alone = sorted(bisect_left(ids, job_id) for job_id in {*task.alone, *task.crashes, *task.forced_failures})
         position, failed, pause = 0, 0, Pause.READY

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pyarrow as pa
 
+from registry.sources.entries import SHARES
 from registry.store.buffer import counted_frames
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
@@ -21,6 +22,7 @@ from registry.values import arrays
 from registry.values.names import parse_column
 from registry.worker.messages import Failure, Outcomes
 from registry.worker.supervisor.sharing import Sharing
+from registry.worker.supervisor.source_lists import SourceLists
 
 _MOST_HELD = 32 << 20
 _LARGE_FLUSH = 4 << 20
@@ -35,9 +37,11 @@ class Fenced(Exception):
 class Attempt:
     """`between` is called now and then while a file is written, because a large one takes long."""
 
-    def __init__(self, files: Files, submission: Submission, step: Step, between: Callable[[], object]) -> None:
+    def __init__(
+        self, files: Files, submission: Submission, step: Step, between: Callable[[], object], lists: SourceLists
+    ) -> None:
         self._files, self._submission, self._steps = files, submission, Steps(files, submission)
-        self._between = between
+        self._between, self._lists, self._has_shares = between, lists, False
         self.step = step
         self.map_plan = self._steps.plan_of(step.chunk)[0]
         self.left = step.jobs
@@ -96,7 +100,10 @@ class Attempt:
             memory=outcomes.memory,
             changed_consts=outcomes.changed_consts,
             has_warnings_recorded=True,
+            ran_once=self._submission.options.run_once,
         )
+        self._lists.extend(outcomes.stretches)
+        self._has_shares |= not set(SHARES).isdisjoint(table.column_names)
         self.left -= ids
         self.calls += len(ids)
         self.seconds += result_file.seconds
@@ -114,10 +121,17 @@ class Attempt:
         chunks = [self.step.planned_chunk + number for number in range(first, last + 1)]
         return arrays.runs(chunks, [stop - start for start, stop in pairwise(bounds)])
 
+    def store_lists(self) -> None:
+        """Those of the sources that the held outcomes share, which must be on disk before them."""
+        if self._has_shares and (held := self._held_file):
+            names, self._has_shares = self._lists.store(), False
+            self._held_file = replace(held, objects=held.objects + names, stretches=held.stretches + names)
+
     def flush(self, calling: int | None = None) -> None:
         """`calling` is a job whose call may begin once this is on disk."""
         if not self._held and calling == self.calling:
             return
+        self.store_lists()
         # Tracebacks and logs repeat themselves; numbers would cost more time to compress than to write.
         is_wordy = not _WORDY.isdisjoint(self._schema.names)
         records = arrays.to_ipc(arrays.stack(self._held), compressed=is_wordy) if self._held else b""
@@ -183,6 +197,7 @@ class Attempt:
 
     def _write(self) -> ResultFile | None:
         """All outcomes of the buffer and of memory, as one Parquet file that no step names yet."""
+        self.store_lists()
         flushed, held = self._buffer.result_file, self._held_file
         if not (result_file := flushed.followed_by(held) if flushed and held else flushed or held):
             return None

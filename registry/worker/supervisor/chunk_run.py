@@ -15,12 +15,12 @@ from registry.store.arguments import GROUP, REPEAT
 from registry.store.format import layout
 from registry.store.format.commits import CancelCommit
 from registry.store.format.ids import NO_IDS, IdSet
-from registry.store.format.maps import Map
+from registry.store.format.maps import Map, Shape, Version
 from registry.store.format.state import State
 from registry.store.format.submissions import Cause
 from registry.store.steps import OVERRUN_LIMIT, Step
 from registry.values import arrays
-from registry.values.names import FRAME, KEY, is_hidden, parse_column
+from registry.values.names import FRAME, KEY, is_hidden, parse_column, renamed_column
 from registry.worker import failures
 from registry.worker.job import job_folder
 from registry.worker.messages import GaveUp, MayICall, Outcomes, Pause, Task
@@ -72,7 +72,7 @@ class ChunkRun:
     def __init__(self, worker: Worker, assignment: Assignment, step: Step) -> None:
         self._worker, self._assignment, self._child, self._stop = worker, assignment, worker.child, worker.stop
         self._heartbeat, self._options = worker.heartbeat, assignment.submission.options
-        self._attempt = Attempt(worker.store.files, assignment.submission, step, worker.heartbeat.beat)
+        self._attempt = Attempt(worker.store.files, assignment.submission, step, worker.heartbeat.beat, worker.lists)
         self._window = _Window()
         self._to_run = assignment.to_run
         self._call: _Call | None = None
@@ -115,6 +115,8 @@ class ChunkRun:
                 self._run_window()
             else:
                 self._child.retire()
+                attempt.store_lists()
+                worker.lists.forget()
                 self._child.start(setup)
                 worker.loaded_map = attempt.map_plan.map
                 self._await_child()
@@ -139,7 +141,7 @@ class ChunkRun:
         with self._heartbeat.storing():
             ids, table = next(self._worker.arguments.windows(map_, attempt.left & self._to_run))
         window = self._window = _Window(ids, ids.to_sequence())
-        child.assign(self._task(ids, table))
+        child.assign(self._task(ids, _as_planned(table, map_, attempt.map_plan.version)))
         carried = _carried(map_, table)
         while child.is_busy:
             event = self._next_event()
@@ -165,6 +167,7 @@ class ChunkRun:
     def _task(self, ids: IdSet, table: pa.Table) -> Task:
         attempt, once = self._attempt, self._options.run_once
         return Task(
+            submission=self._assignment.submission.id,
             jobs=ids,
             arguments=arrays.to_ipc(table.drop_columns("job_id")),
             crashes={job_id: count for job_id, count in attempt.crashes.items() if job_id in ids},
@@ -373,6 +376,16 @@ class ChunkRun:
             paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
             return any(os.stat(path).st_mtime >= began for path in paths)
         return False
+
+
+def _as_planned(arguments: pa.Table, map_: Map, version: Version) -> pa.Table:
+    """Under the names that they had when the jobs were submitted."""
+    if not map_.shape.first_names:
+        return arguments
+    planned = version.shape or Shape()
+    names = {planned.first_name(name): name for name in (*version.arguments, *(each.name for each in planned.added))}
+    renames = {name: names.get(first := map_.shape.first_name(name), f"later {first}") for name in map_.arguments}
+    return arguments.rename_columns([renamed_column(column, renames) for column in arguments.column_names])
 
 
 def _carried(map_: Map, arguments: pa.Table) -> pa.Table:

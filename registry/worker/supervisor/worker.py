@@ -17,6 +17,7 @@ from registry.worker.supervisor.claims import Claimant, Claims
 from registry.worker.supervisor.handle import ChildHandle
 from registry.worker.supervisor.heartbeat import Heartbeat, Place
 from registry.worker.supervisor.sharing import Sharing
+from registry.worker.supervisor.source_lists import SourceLists
 
 MOST_FAILED_ROWS = 1000  # in succession, of a map that is called in batches
 
@@ -28,6 +29,7 @@ class Worker:
         self.store, self.crew, self.child, self.stop = store, crew, child, stop
         self.heartbeat = Heartbeat(store, state, crew, place, stop.age)
         self.arguments = ArgumentReader(store.files)
+        self.lists = SourceLists(store.objects)
         launch = crew.launches[place.launch]
         self.resources = at_levels(crew.options.resources, launch.resource_levels)
         self._processes: int = launch.manual_processes or self.resources.get("processes", 1)

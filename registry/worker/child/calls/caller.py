@@ -12,6 +12,7 @@ from registry.store.storage.files import Files
 from registry.worker import failures
 from registry.worker.child.leftovers import Leftovers
 from registry.worker.child.outcomes import UnsentOutcomes
+from registry.worker.child.watching.watcher import Watcher
 from registry.worker.messages import Failure, Setup, Task
 from registry.worker.shared_memory import SharedMemory
 
@@ -21,9 +22,13 @@ class Function(NamedTuple):
     const: Mapping[str, Any]
     version: Version
 
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        return self.version.keywords or self.version.arguments
+
     def call(self, values: Sequence[Any]) -> Any:
         if self.version.call == "keyword":
-            return self.fn(**dict(zip(self.version.arguments, values, strict=True)), **self.const)
+            return self.fn(**dict(zip(self.keywords, values, strict=True)), **self.const)
         return self.fn(*values, **self.const)
 
 
@@ -35,6 +40,7 @@ class Surroundings(NamedTuple):
     shared: SharedMemory
     unsent: UnsentOutcomes
     leftovers: Leftovers
+    watcher: Watcher
 
 
 class Ended(NamedTuple):
@@ -62,7 +68,7 @@ class CallMaker(ABC):
 
     def __init__(self, function: Function, surroundings: Surroundings) -> None:
         self._function = function
-        self._setup, self._files, self._shared, self._unsent, self._leftovers = surroundings
+        self._setup, self._files, self._shared, self._unsent, self._leftovers, _ = surroundings
 
     @abstractmethod
     def load(self, task: Task, table: pa.Table) -> None:

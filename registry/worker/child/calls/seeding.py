@@ -19,10 +19,10 @@ import pyarrow as pa
 from registry.base import internals
 from registry.freezing import import_hooks
 from registry.store.arguments import REPEAT
-from registry.store.format.maps import Version
+from registry.store.format.maps import Shape, Version
 from registry.values.arrays import columns_of
 from registry.values.decode import argument_encodings
-from registry.values.identity import job_seed
+from registry.values.identity import argument_prefix, job_seed, seed_mark
 from registry.values.names import ARGUMENT, by_name
 
 
@@ -30,8 +30,19 @@ def job_seeds(version: Version, table: pa.Table) -> list[bytes]:
     assert version.seed is not None
     columns, length = columns_of(table), len(table)
     cells = by_name(columns, ARGUMENT)
-    names = sorted(version.arguments if version.seed_by is None else version.seed_by)
-    rows = zip(*(argument_encodings(name, cells[name], length) for name in names), [b""] * length, strict=True)
+    shape = version.shape or Shape()
+    marks = {added.name: {value.mark for value in added.values} for added in shape.added if added.name in cells}
+
+    def encodings(name: str) -> list[bytes]:
+        prefix = argument_prefix(shape.first_name(name))
+        if name not in marks:
+            return argument_encodings(cells[name], length, prefix)
+        own = argument_encodings(cells[name], length)
+        seeded = {each: b"" if seed_mark(each) in marks[name] else prefix + each for each in set(own)}
+        return list(map(seeded.__getitem__, own))
+
+    names = sorted({*version.arguments, *marks} if version.seed_by is None else version.seed_by, key=shape.first_name)
+    rows = zip(*map(encodings, names), [b""] * length, strict=True)
     repeats = columns[REPEAT].to_pylist() if REPEAT in columns else [0] * length
     return [job_seed(version.seed, b"".join(row), repeat or 0) for row, repeat in zip(rows, repeats, strict=True)]
 

@@ -109,7 +109,7 @@ class CallLoops:
         arguments = [f"{column}[position]" for column in self._columns]
         keywords = {}
         if function.version.call == "keyword":
-            keywords = dict(zip(function.version.arguments, arguments, strict=True))
+            keywords = dict(zip(function.keywords, arguments, strict=True))
             arguments = []
         for slot, (name, value) in enumerate(function.const.items()):
             self._globals[f"c{slot}"] = value

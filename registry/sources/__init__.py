@@ -1,0 +1,1 @@
+"""What a result is made from, beyond its code: files, folders, variables and libraries."""

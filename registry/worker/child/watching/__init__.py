@@ -1,0 +1,1 @@
+"""Seeing which files, folders and variables each call uses. Start at watcher.py."""

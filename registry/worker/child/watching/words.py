@@ -1,0 +1,59 @@
+"""The paths that a program's words may name. What it did with each shows only afterwards."""
+
+import glob
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from registry.worker.child.watching.hooks import Listener, Use
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_PARAMETER = re.compile(r"\$\{?(?:_batchreg_)?(\d+)\}?")
+_MODULE = re.compile(r"[A-Za-z_][\w.]*")
+_MOST_FOLDERS = 4
+
+
+def hear_program(listener: Listener, command: Any, folder: Any) -> None:
+    given = [os.fsdecode(each) for each in ([command] if isinstance(command, str | bytes | os.PathLike) else command)]
+    is_shell = len(given) > 2 and os.path.basename(given[0]) in _SHELLS and re.fullmatch(r"-\w*c", given[1])
+    words = list(_shell_words(given[2], given[3:])) if is_shell else given
+    start = os.fsdecode(folder or "")
+    named = (os.path.join(start, word) for word in words if word and "\0" not in word and word not in (".", ".."))
+    folders = [start, *list(dict.fromkeys(filter(os.path.isdir, named)))[:_MOST_FOLDERS]]
+    for before, word in zip([";", *words], words, strict=False):
+        if before in (";", "&&", "||", "|", "(", "env", "exec", "time") and "/" not in word:
+            listener.use(shutil.which(word), Use.READ)
+        for path in (os.path.join(each, form) for form in _forms(before, word) for each in folders):
+            if is_shell and glob.has_magic(path) and (found := glob.glob(path)):
+                listener.listed(os.fsencode(path))
+                for each in found:
+                    listener.use(each, Use.EITHER)
+            else:
+                listener.use(path, Use.APPEND if before == ">>" else Use.EITHER)
+
+
+def _shell_words(script: str, parameters: Sequence[str]) -> Iterator[str]:
+    lexer = shlex.shlex(script.replace("\n", " ; "), posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        words = list(lexer)
+    except ValueError:  # quotes that only a shell can follow
+        words = script.split()
+    for word in words:
+        if not word.startswith("_batchreg_"):  # where `command` copies its parameters
+            word = _PARAMETER.sub(lambda found: "".join(parameters[int(found[1]) :][:1]), word)
+            yield os.path.expanduser(os.path.expandvars(word))
+    yield from parameters[1:]  # a variable may have carried one
+
+
+def _forms(before: str, word: str) -> Iterator[str]:
+    if not word or "\0" in word or len(word) > 4096:
+        return
+    yield word
+    if "=" in word:
+        yield word.partition("=")[2]
+    if before == "-m" and _MODULE.fullmatch(word):
+        yield from (word.replace(".", "/") + ending for ending in (".py", "/__main__.py", "/__init__.py"))
