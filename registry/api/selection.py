@@ -147,10 +147,30 @@ class Selection:
         recycle_slowdown: float | None = None,
         flush_interval: Duration | None = None,
         unattended: bool | None = None,
+        concurrency: int | None = None,
+        limits: Mapping[str, str | float] | None = None,
     ) -> "Jobs":
         """Hand every job that is not done, queued or running to workers, and return without waiting.
 
-        The workers outlive this process. docs/reference.md explains each option.
+        The workers outlive this process.
+
+        chunks, chunk_size  how many chunks to cut the jobs into, or how many jobs to put in each
+        cost                an SQL expression over the arguments, by which chunks get equal cost
+        backend             where workers run: "local", "slurm", "sge", "lsf", "pbs", "torque", "htcondor", "ssh", ...
+        workers             how many run at once; 0 leaves the jobs for `batchreg work`
+        resources           of a worker: walltime, memory, cpus, gpus, processes, nodes, queue, account, setup, extra
+        call_timeout        the longest that one call may take
+        retries             further tries of a call that raised
+        crash_limit         how often a call may kill its process before it is failed
+        max_failures        a worker that has seen this many cancels the rest
+        run_once            never start a call again that may have started, until `reset`
+        recycle_calls       replace the calling process after so many calls
+        recycle_memory      or when it uses more than this
+        recycle_slowdown    or when calls have become so many times slower
+        flush_interval      the longest that a result waits before it is on disk
+        unattended          leave a steward, which replaces lost workers while nobody waits
+        concurrency         calls in flight in each process, as tasks or on threads; 16 for an `async def`
+        limits              for all workers together: rates, as {"calls": "500/min"}, and totals, as {"dollars": 50}
         """
         self._submit({name: value for name, value in locals().items() if name != "self"})
         return self._as_jobs()
@@ -305,7 +325,7 @@ class Selection:
             if (jobs := mapped & map_.jobs) and map_.name not in self._store.log.read().stages:
                 found[map_.name] = jobs
                 if others := len(map_.jobs - jobs):
-                    from registry.define.changes import tell
+                    from registry.define.settling import tell
 
                     tell(
                         [

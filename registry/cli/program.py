@@ -13,7 +13,7 @@ from registry.cli.output import say
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 _ORDER_OF_USE = (
-    "run map submit work wait status cancel reset remove query export errors log report "
+    "run map submit work wait status cancel reset remove rename query export info errors log report "
     "sync clean verify copy merge doctor"
 )
 

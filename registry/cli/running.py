@@ -17,6 +17,18 @@ if TYPE_CHECKING:
 _yes_flag = click.option("--yes", "-y", is_flag=True, help="Don't ask.")
 
 
+def _limits(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    limits: dict[str, Any] = {}
+    for name, _, limit in (pair.partition("=") for pair in pairs):
+        if not limit or name in limits:
+            raise click.BadParameter("it takes NAME=LIMIT, once for each name, as in calls=500/min or dollars=50.")
+        try:
+            limits[name] = float(limit)
+        except ValueError:
+            limits[name] = limit
+    return limits or None
+
+
 def submit_options(command: Handler) -> Handler:
     """A flag for each option of `submit`. The command gets them by their names in Python."""
     for option in reversed(OPTIONS):
@@ -27,6 +39,9 @@ def submit_options(command: Handler) -> Handler:
             command = resource_options(command)
         elif option.name == "unattended":  # the settings may turn it on
             command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=option.help)(command)
+        elif option.name == "limits":
+            settings: dict[str, Any] = {"metavar": option.metavar, "help": option.help, "callback": _limits}
+            command = click.option("--limit", "--limits", "limits", multiple=True, **settings)(command)
         elif not option.metavar:
             command = click.option(flag, is_flag=True, help=option.help)(command)
         else:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from registry.base.config import Config, load_config
 from registry.base.errors import ChangedError, suggest
 from registry.base.units import show_count, to_count
-from registry.define import changes
+from registry.define import settling
 from registry.define.call_rows import CallRows, check_size
-from registry.define.changes import Change, Policy, Settled
+from registry.define.change import Change
 from registry.define.extending import C, with_rows
+from registry.define.settling import Policy, Settled
 from registry.define.versions import (
     differences,
     is_same_code,
@@ -26,7 +27,7 @@ from registry.freezing.describe.generators import watch_arguments
 from registry.freezing.describe.reach import recall_names
 from registry.freezing.freeze import FrozenCode, freeze
 from registry.inputs.arguments import ArgumentSource, read_arguments, values_at_hand, without_columns
-from registry.inputs.signature import Signature, check_names, defaults_of, function_name
+from registry.inputs.signature import Signature, check_names, defaults_of, function_name, is_async
 from registry.inputs.specs import Groups
 from registry.inputs.stage_query import Query
 from registry.store.format.commits import MapCommit
@@ -73,7 +74,7 @@ class MapCall:
         if not isinstance(const, Mapping) or not all(isinstance(key, str) for key in const):
             raise TypeError(f"const must be a dict of keyword arguments, not {const!r:.60}")
         self.signature = Signature.of(fn, list(const))
-        self.name, self.on_change, self._repeats = checked_name(fn, name), changes.chosen(on_change), repeats
+        self.name, self.on_change, self._repeats = checked_name(fn, name), settling.chosen(on_change), repeats
         self.groups = args[0] if len(args) == 1 and isinstance(args[0], Groups) else None
         call, self.sources = ("group", []) if self.groups else read_arguments(args, fn, self.signature)
         ignored = _checked_ignore(ignore, self.sources, self.signature) if repeats is None else list(ignore or ())
@@ -97,6 +98,8 @@ class MapCall:
         self._sheets: dict[str, Axis] = {}  # the rows of each parameter file, by its path
         self.is_once = False  # an executor knows how it will submit
         self._frozen = frozen or self._freeze()
+        if batch and is_async(fn):
+            raise ValueError("batch= can't go with an async function. Make a list of rows each job's argument instead.")
         seed, seed_by = (None, None) if self._is_nameless else seeding
         # What `seed_by` names can only be checked once all the names are known.
         unchecked = [*([seed_by] if isinstance(seed_by, str) else seed_by or ()), ""] if is_open else []
@@ -106,7 +109,8 @@ class MapCall:
         )
 
     def _freeze(self) -> FrozenCode:
-        return freeze(self._fn, self._const, values_at_hand(self._args))
+        frozen = freeze(self._fn, self._const, values_at_hand(self._args))
+        return frozen.as_async() if is_async(self._fn) else frozen
 
     @property
     def queries(self) -> list[Query]:
@@ -132,7 +136,7 @@ class MapCall:
             for source in self.sources:
                 self.add_source(rows, source)
             state, (named, lines) = store.transact(partial(self._decide, rows, earlier), since=before.state.number)
-        changes.tell(lines)
+        settling.tell(lines)
         return Mapped(named, state.find_map(self.name), state.number)
 
     def begin_rows(self, store: Store, config: Config, snapshot: Snapshot) -> CallRows:
@@ -140,7 +144,7 @@ class MapCall:
         map_, version, commit = self.begin(snapshot, self.version)
         if self.name not in snapshot.state.stages and not self.queries:
             self.reshaped(commit, store, snapshot, map_, is_trial=True)
-        changes.check_code(snapshot, map_, version, self._frozen.outside.functions, self.on_change)
+        settling.check_code(snapshot, map_, version, self._frozen.outside.functions, self.on_change)
         return CallRows(store, config, tells_order=map_.tells_order)
 
     def add_source(self, rows: CallRows, source: ArgumentSource) -> tuple[Axis, bytes]:
@@ -255,7 +259,7 @@ class MapCall:
         live = twins & (snapshot.done | snapshot.pending)
         if live and self.on_change == "error" and len(entering & snapshot.done) < len(twins):
             what = "the order of a dict in an argument (sort it, if its order can vary)"
-            raise changes.refusal(snapshot, map_, [Change(what, live)], live)
+            raise settling.refusal(snapshot, map_, [Change(what, live)], live)
 
     def _with_tracked(self, commit: MapCommit, rows: CallRows, map_: Map, named: IdSet) -> MapCommit:
         if not (self.tracked_arguments or self.tracked_const):
@@ -299,7 +303,7 @@ class MapCall:
     ) -> Settled[C]:
         """With what becomes of the old results, and with the frozen code, unless what the map has will do."""
         described = replace(version, code={"functions": self._frozen.outside.functions})
-        settled = changes.settle(replace(commit, versions=(described,)), store, snapshot, policy)
+        settled = settling.settle(replace(commit, versions=(described,)), store, snapshot, policy)
         commit = replace(settled.commit, versions=())
         back = IdSet.union(each.jobs for each in commit.revived)
         adds_work = adds_work or bool(commit.reset - back) or bool(commit.restored - snapshot.done)

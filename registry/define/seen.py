@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from registry.base.caches import BoundedCache
 from registry.base.units import show_count
-from registry.define.changes import Change
+from registry.define.change import Change
 from registry.define.tracking import read_index, write_index
 from registry.inputs.input_files import Found
 from registry.sources import entries, variables

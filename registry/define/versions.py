@@ -102,7 +102,12 @@ def version_to_store(
             will_do = stored.code.get("settings") == frozen.settings.digest
         if will_do and ("secrets" in stored.code or not frozen.has_secrets):
             return None
-    return replace(version, code=frozen.store(store.objects) | {"root": store.files.url} | _facts(stored, frozen))
+    return replace(
+        version,
+        code=frozen.store(store.objects)
+        | {"root": store.files.url, "plain": frozen.outside.is_plain}
+        | _facts(stored, frozen),
+    )
 
 
 def _facts(stored: Version | None, frozen: FrozenCode) -> dict[str, Any]:

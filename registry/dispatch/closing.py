@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from registry.base import process
@@ -12,12 +13,15 @@ from registry.store.format.ids import IdSet
 from registry.store.format.notes import Note, noted
 from registry.store.format.result_files import jobs_of
 from registry.store.format.state import State
-from registry.store.format.submissions import Cause, Submission, is_released, read_beat
+from registry.store.format.submissions import FINISHING_SECONDS, Cause, Submission, is_released, read_beat
 from registry.store.snapshot import MAYBE_STARTED, Run, Snapshot
 from registry.store.steps import CLAIMED, OPEN, SEALED, Steps
 from registry.store.store import Store
 
-CANCEL_PATIENCE = 5  # seconds for workers to flush what they have finished
+
+def patience(submissions: Iterable[Submission]) -> float:
+    """Seconds for their workers to flush what they have finished, after a cancel."""
+    return 5 + FINISHING_SECONDS * any(each.has_flights for each in submissions)
 
 
 def bar_from_starting(store: Store, run: Run, jobs: IdSet) -> IdSet:
@@ -92,7 +96,7 @@ def _is_in_use(store: Store, state: State, submission: Submission) -> bool:
 
 def _await_last_flushes(store: Store, submission_id: str) -> None:
     """Workers whose jobs another process has just cancelled may hold results that closing would shut out."""
-    deadline = time.monotonic() + CANCEL_PATIENCE
+    deadline = time.monotonic() + patience(filter(None, [store.log.read().submissions.get(submission_id)]))
     while time.monotonic() < deadline and (run := store.snapshot().runs.get(submission_id)):
         if not any(step.jobs & run.unrecorded and not process.is_gone(step.process) for step in run.claimed):
             return

@@ -5,7 +5,7 @@ import time
 from registry.base import process
 from registry.base.errors import warn
 from registry.dispatch import launching
-from registry.dispatch.closing import CANCEL_PATIENCE, close
+from registry.dispatch.closing import close, patience
 from registry.store.format.commits import CancelCommit, Commit
 from registry.store.format.ids import IdSet
 from registry.store.format.notes import noted
@@ -35,7 +35,7 @@ def stop_workers(store: Store, state: State, jobs: IdSet) -> None:
     for submission in emptied:
         if problem := launching.cancel_workers(store, submission):
             warn(f"The scheduler could not be told ({problem}). The workers will stop when they next read the log.")
-    deadline = time.monotonic() + CANCEL_PATIENCE
+    deadline = time.monotonic() + patience(run.submission for run in runs)
     while time.monotonic() < deadline and _is_still_running(store, {run.submission.id for run in runs}, jobs, state):
         time.sleep(0.05)
     for submission in emptied:
@@ -53,6 +53,6 @@ def _is_still_running(store: Store, keys: set[str], jobs: IdSet, state: State) -
         for step in run.claimed:
             if (is_ending or step.jobs & jobs) and not process.is_gone(step.process):
                 beat = None if is_ending else read_beat(store.files, run.submission.crew, step.worker)
-                if beat is None or beat.commit < state.number:
+                if beat is None or beat.commit < state.number or beat.finishing:
                     return True
     return False

@@ -106,9 +106,28 @@ class Overview:
             label = f"{map_.name}: " if len(self.maps) > 1 else ""
             notes += [
                 label + note
-                for note in (*self._failure(map_), *self._warnings(map_), *self._edits(map_), *_estimate(map_))
+                for note in (
+                    *self._failure(map_),
+                    *self._warnings(map_),
+                    *self._edits(map_),
+                    *self._spent(map_),
+                    *_estimate(map_),
+                )
             ]
         return [*notes, *self.hindrances()]
+
+    def _spent(self, map_: MapStatus) -> Iterator[str]:
+        reporting = [each for each in map_.result_files if each.spent]
+        running = [each for each in reporting if each.origin in self.snapshot.runs]
+        seconds = max((each.ended for each in running), default=0) - min((each.started for each in running), default=0)
+        words = []
+        for name in sorted({name for each in reporting for name in each.spent}):
+            total, lately = (sum(each.spent.get(name, 0) for each in some) for some in (reporting, running))
+            words.append(
+                f"{total:,.10g} {name}" + (f" ({_show_rate(lately / seconds)})" if lately and seconds > 0 else "")
+            )
+        if words:
+            yield f"Spent: {', '.join(words)}."
 
     def _edits(self, status: MapStatus) -> Iterator[str]:
         snapshot, map_ = self.snapshot, self.snapshot.state.map_named(status.name)

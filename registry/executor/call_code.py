@@ -26,7 +26,7 @@ from registry.freezing.describe.uses import closure_of, uses_of
 from registry.freezing.freeze import FrozenCode, freeze
 from registry.freezing.live_code import LiveChanges, Moment
 from registry.freezing.settings import script_settings
-from registry.inputs.signature import Signature, function_name
+from registry.inputs.signature import Signature, function_name, is_async
 from registry.store.store import Store
 
 Around = Callable[[], AbstractContextManager[Any]]
@@ -125,6 +125,7 @@ class MapCode:
     columns: tuple[str, ...]
     frozen: FrozenCode
     has_crc_marks: bool  # as in the maps that version 2 made
+    is_async: bool
 
     def mark(self, variant: bytes) -> int:
         """Goes into a call's repeat number, to tell it from calls whose arguments are equal but not the same."""
@@ -151,6 +152,7 @@ class _Freezing:
         self.formulas = formulas
         self._function = call.function  # keeps the ids in the key taken
         frozen = freeze(_target(call), {}, formulas, exactly=True)
+        frozen = frozen.as_async() if is_async(call.function) else frozen
         self._modules = frozen.module_names
         self._variables = frozen.outside.variable_values()
         loaded = filter(None, map(sys.modules.get, self._modules))
@@ -179,7 +181,9 @@ class _Freezing:
             crc_name = next(noted, f"{stem}_{digest_of(frozen.unconcealed_dependencies)[:12]}")
         frozen = frozen.detached(objects)
         has_crc_marks = state.find_map(name) is None and state.find_map(crc_name) is not None
-        self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks)
+        self.code = MapCode(
+            crc_name if has_crc_marks else name, columns, frozen, has_crc_marks, is_async(call.function)
+        )
 
     def is_stale(self, moment: Moment, period: object) -> bool:
         if self._changes.are_any(moment) or (
@@ -249,8 +253,7 @@ def _columns(call: SplitCall) -> tuple[str, ...]:
             code = call.function.__code__
             names += code.co_varnames[code.co_argcount - call.captures.defaults : code.co_argcount]
         names += call.captures.keyword_defaults
-    is_async = inspect.iscoroutinefunction(call.function)
-    signature = Signature("", ()) if is_async else Signature.of(call.function, [])
+    signature = Signature.of(call.function, [])
     given = [*signature.positional_names(call.positional), *call.keywords]
     # A default that the call overrides gives way to the argument.
     names = [f"default_{name}" if name in given else name for name in names] + given

@@ -53,7 +53,11 @@ class RegistryExecutor(Executor):
     def __init__(self, driver: Driver, workers: int | None, submit_options: Mapping[str, Any]) -> None:
         store = driver.store
         options = {name: value for name, value in submit_options.items() if value is not None}
-        make_request(load_config(), {**options, "workers": workers})  # a wrong option is refused here, and not later
+        if workers is None and options.get("concurrency", 1) != 1:
+            workers = 1
+        request = make_request(load_config(), {**options, "workers": workers})  # a wrong option is refused here
+        if request.options.limits:  # so that all its rounds share one count
+            options["limits"] = request.options.limits
         warm = WarmWorkers(driver, workers, options.pop("backend", None), options.pop("resources", None))
         self._max_workers = warm.slots  # other libraries read this from the standard executors
         objects = StoredOnce(store.objects)

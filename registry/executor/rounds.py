@@ -27,6 +27,7 @@ from registry.store.format.ids import IdSet
 from registry.store.format.maps import Axis
 from registry.store.format.notes import noted
 from registry.store.format.records import StoredFailure, failures_of
+from registry.store.format.submissions import ASYNC_CONCURRENCY
 from registry.store.snapshot import Snapshot
 from registry.store.storage.parquet import read_parquet
 from registry.supervise.driver import Driver
@@ -117,6 +118,7 @@ class Rounds:
         self._ended: deque[tuple[float, int]] = deque()  # when, and how many calls
         self._front_since: dict[int, float] = {}  # for the first unfinished job of each chunk with more behind it
         self._is_holding_back = False
+        self._concurrency: int = options.get("concurrency", 1)
         self.period = object()  # a new one begins whenever all calls have ended
         self.thread = threading.Thread(target=self._run, name="batchreg-executor", daemon=True)
         self.thread.start()
@@ -126,6 +128,8 @@ class Rounds:
             if self._is_closing:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._waiting.append(calls)
+            if calls.code.is_async and "concurrency" not in self._options:
+                self._concurrency = ASYNC_CONCURRENCY
             if len(self._waiting) == 1:
                 self._changed.notify()
 
@@ -189,7 +193,7 @@ class Rounds:
             return 0
         while self._ended and self._ended[0][0] < time.monotonic() - _RECENT_SECONDS:
             self._ended.popleft()
-        ahead = max(2 * self._workers.slots, _AHEAD * sum(count for _, count in self._ended))
+        ahead = max(2 * self._workers.slots * self._concurrency, _AHEAD * sum(count for _, count in self._ended))
         sent = sum(len(each.left) for each in self._sent)
         return ahead - sent if 2 * sent <= ahead else 0
 
@@ -267,7 +271,7 @@ class Rounds:
             self._has_workers = True
         options = {"flush_interval": _FLUSH_SECONDS, **self._options}
         if not {"chunks", "chunk_size"} & options.keys():
-            options["chunks"] = 2 * self._workers.slots
+            options["chunks"] = self._workers.slots * (2 if self._concurrency == 1 else 1)
         request = self._workers.request(self._config, options)
         submitting.hand_over(self._store, self._driver.watch, self._config, jobs, request)
 
@@ -279,7 +283,8 @@ class Rounds:
         ended = left - snapshot.pending
         if not observation.is_over:  # a job that only looks lost may yet get another worker
             ended -= snapshot.lost - noted(snapshot.state.lost) - snapshot.maybe_started
-        self._look_for_stuck_calls(snapshot, left - ended)
+        if self._concurrency == 1:
+            self._look_for_stuck_calls(snapshot, left - ended)
         if not ended:
             return False
         self._ended.append((time.monotonic(), len(ended)))

@@ -63,6 +63,9 @@ class FrozenCode:
         """With further fields for its record."""
         return replace(self, _surroundings=self._surroundings | notes)
 
+    def as_async(self) -> "FrozenCode":
+        return self.noting(**{"async": "yes"})
+
     def detached(self, objects: ObjectStore) -> "FrozenCode":
         """For storing later. Large arrays are not copied when they are frozen, so code with any is stored now."""
         dependencies = [self._bundle.main, *self._bundle.separate_values.values()]

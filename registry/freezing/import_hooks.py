@@ -22,8 +22,7 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
         action()
         return
     _waiting.setdefault(name, []).append(action)
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    sys.meta_path[:] = [_FINDER, *(each for each in sys.meta_path if each is not _FINDER)]
 
 
 @contextmanager

@@ -21,6 +21,12 @@ def function_name(fn: Callable[..., Any]) -> str:
     return name if isinstance(name, str) else type(fn).__name__
 
 
+def is_async(fn: Any) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
 def defaults_of(fn: Callable[..., Any]) -> dict[str, Any]:
     try:
         parameters = inspect.signature(fn).parameters.values()
@@ -51,8 +57,6 @@ class Signature:
             raise TypeError(
                 f"map needs a function first, not {type(fn).__name__} {fn!r:.60}. Write map(fn, arguments)."
             )
-        if inspect.iscoroutinefunction(fn):
-            raise TypeError(f"{function_name(fn)} is async. Map a plain function that calls asyncio.run on it.")
         try:
             found = inspect.signature(fn).parameters.values()
         except (TypeError, ValueError):  # some built-ins have no signature

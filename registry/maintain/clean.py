@@ -97,6 +97,9 @@ def _needs(
     paths.update(*(paths_of(commit) for commit in since), *(paths_of(each) for each in snapshot.result_files))
     submitted = [commit.submission.id for commit in since if isinstance(commit, SubmitCommit)]
     runs = {*then.submissions, *submitted, *then.stewards, *now.stewards}
+    limits = [each.options.limits.id for each in now.submissions.values() if each.options.limits]
+    deferred = (stage.deferred.request["options"].get("limits") for stage in now.stages.values() if stage.deferred)
+    runs.update(limits, (each["id"] for each in deferred if each))
     # A worker stores a large value before the record that names it.
     of_open_runs = (entry.modified for entry in listed if _run_of(entry.path) in now.submissions)
     oldest_worker = min(of_open_runs, default=storage_time) if now.submissions else None

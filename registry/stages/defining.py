@@ -12,9 +12,9 @@ from typing import Any
 from registry.base.config import Config
 from registry.base.errors import QueryError
 from registry.define.call_rows import CallRows
-from registry.define.changes import Policy, tell
 from registry.define.extending import with_rows
 from registry.define.mapping import MapCall
+from registry.define.settling import Policy, tell
 from registry.inputs.stage_query import Query
 from registry.store.format.commits import StageCommit
 from registry.store.format.documents import build, to_json

@@ -14,8 +14,8 @@ from registry.base.config import Config
 from registry.base.errors import QueryError, suggest
 from registry.base.revealing import reveal
 from registry.define.call_rows import CallRows
-from registry.define.changes import Policy, settle, tell
 from registry.define.extending import with_rows
+from registry.define.settling import Policy, settle, tell
 from registry.dispatch.stopping import stop_workers
 from registry.inputs.arguments import Cells, Columns, answer_columns, streamed, without_columns
 from registry.inputs.signature import Signature, check_names

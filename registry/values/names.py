@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 ARGUMENT, RESULT, KEY, FRAME = "a", "r", "k", "f"
+SPENT_PREFIX = "job_spent_"  # then an escaped name: what a job reported of it
 MAX_COLUMNS = 1000  # of a map's arguments, and of its results in SQL
 
 # Of the fields that are kept of one value: how deep, how many, and the characters and items of long texts and lists.

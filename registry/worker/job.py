@@ -1,9 +1,12 @@
 """What a call can know about itself."""
 
+import math
+import numbers
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
@@ -16,13 +19,26 @@ from registry.store.storage.files import Files
 
 
 class Job:
-    """`id`, `attempt` (from 1), `seed` (128 bits, or None), `rng` and `dir`."""
+    """`id`, `attempt` (from 1), `seed` (128 bits, or None), `rng`, `dir` and `spend`."""
 
     def __init__(self, job_id: int, attempt: int, seed: bytes | None, folder: Callable[[], str]) -> None:
         self.id = job_id
         self.attempt = attempt
         self.seed = None if seed is None else int.from_bytes(seed, "little")
         self._seed, self._folder = seed, folder
+        self._spent: dict[str, float] = {}
+
+    def spend(self, /, **amounts: float) -> None:
+        """Report what this call has used, as in spend(tokens=812, dollars=0.002), for `limits` and `job_spent`."""
+        for name, amount in amounts.items():
+            if name == "calls" or not name.isidentifier():
+                raise ValueError(f"spend can't take the name {name!r}. Use a plain word; calls are counted for you.")
+            if isinstance(amount, bool) or not isinstance(amount, numbers.Real | Decimal):
+                raise TypeError(f"spend({name}=...) takes a number, not {amount!r:.60}")
+            if not 0 <= float(amount) < math.inf:
+                raise ValueError(f"spend({name}=...) takes a finite number that is not negative, not {amount!r}")
+        for name, amount in amounts.items():
+            self._spent[name] = self._spent.get(name, 0) + float(amount)
 
     @cached_property
     def rng(self) -> Any:
@@ -49,7 +65,7 @@ _find: Callable[[], Job] | None = None
 
 
 def current_job() -> Job:
-    """The job that is being called: its `id`, `attempt`, `seed`, `rng` and `dir`."""
+    """The job that is being called: its `id`, `attempt`, `seed`, `rng`, `dir` and `spend`."""
     if _find is None:
         raise RegistryError("current_job() works only inside a job. To run one here, use reg.debug(job_id).")
     return _find()

@@ -99,7 +99,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Of the task's next `count` jobs."""
+    """Of the task's next `count` jobs, unless they are part of `Landed`."""
 
     count: int
     records: Any  # Arrow IPC
@@ -109,10 +109,38 @@ class Outcomes:
     memory: int = 0
     changed_consts: tuple[str, ...] = ()
     stretches: list[Stretch] = field(default_factory=list)
+    spent: dict[str, float] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
         return sum(calls * each for calls, _, each in self.bursts)
+
+
+class Begin(NamedTuple):
+    """For a child whose calls wait: make one try. These come in lists, and an empty list ends the task."""
+
+    position: int
+    attempt: int
+    may_retry: bool = False  # if it raises
+    may_wait: bool = False  # if it is throttled
+    failure: Failure | None = None  # to fail with, without calling
+
+
+class Tried(NamedTuple):
+    position: int
+    is_last: bool  # so the job has its outcome
+    spent: dict[str, float]
+    failure: Failure | None = None
+    throttle: float | None = None  # if the service asked for a pause: its seconds, or 0
+
+
+@dataclass(frozen=True)
+class Landed:
+    """From such a child: the tries that have ended, in order of position, and the outcomes of those that are last."""
+
+    tries: list[Tried]
+    outcomes: Outcomes | None
+    is_worn: bool
 
 
 class Pause(Enum):

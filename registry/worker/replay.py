@@ -44,4 +44,16 @@ def replay(store: Store, job_id: int, *, in_new_folder: bool = False) -> Any:
         stack.callback(set_job_finder, set_job_finder(lambda: job))
         if seed is not None:
             stack.enter_context(seeded(seed))
-        return call()
+        return _finished(call()) if version.is_async else call()
+
+
+def _finished(coroutine: Any) -> Any:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:  # a notebook has a loop running in this one
+        return thread.submit(asyncio.run, coroutine).result()

@@ -25,6 +25,7 @@ class Stop:
         self.parent = 0  # if set, the worker ends with this process
         self._born = time.monotonic() - int(os.environ.pop("BATCHREG_SETUP_SECONDS", 0))
         self._walltime = math.inf
+        self.finishing_seconds = 0.0  # that calls in flight get, once no more begin
         self.had_all_time = True  # as opposed to what was left of an allocation that it joined
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
@@ -54,7 +55,8 @@ class Stop:
     @property
     def seconds_left(self) -> float:
         """Less a margin in which to flush, because some schedulers kill without warning."""
-        return self._walltime - min(60, max(0.5, self._walltime / 20)) - self.age
+        margin = min(60, max(0.5, self._walltime / 20)) + min(self.finishing_seconds, self._walltime / 4)
+        return self._walltime - margin - self.age
 
     @property
     def cause(self) -> Cause | None:

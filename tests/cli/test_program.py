@@ -12,9 +12,7 @@ from support import ROOT, run_python
 import registry
 from registry.cli import main
 
-COMMANDS = (
-    "run map submit work wait status cancel reset remove query export errors log report sync clean verify copy merge"
-)
+COMMANDS = "run map submit work wait status cancel reset remove rename query export errors log report sync clean verify copy merge"
 COMMANDS = [*COMMANDS.split(), "doctor"]
 
 

@@ -342,7 +342,9 @@ def test_an_edited_helper_is_refused_kept_or_run_again(project):
     last_line = project.script(script.format([1, 2], "error"), fails=True).splitlines()[-1]
     assert "ChangedError" in last_line and "helpers.RATE" in last_line
     assert project.script(script.format([1, 2], "keep")) == "[1, 20]"
-    assert project.script(script.format([1, 2], "rerun")) == "[10, 20]"
+    assert project.script(script.format([1, 2], "rerun")) == "[1, 20]"
+    project.write("helpers.py", "RATE = 100")
+    assert project.script(script.format([1, 2], "rerun")) == "[100, 200]"
 
 
 def test_a_module_named_like_this_library_does_not_shadow_it(project):

@@ -98,13 +98,13 @@ def test_new_jobs_get_the_order_that_their_map_was_given():
     def keys(x, steps):
         return "".join(steps)
 
-    def both():
-        first = list(Registry("reg").map(keys, [0], const={"steps": {"a": 1, "b": 2}}).submit().results())
-        return first + list(Registry("reg").map(keys, [1], const={"steps": {"b": 2, "a": 1}}).submit().results())
+    def mapped(x, order):
+        jobs = Registry("reg").map(keys, [x], const={"steps": dict.fromkeys(order)}, on_change="keep")
+        return list(jobs.submit().results())
 
-    assert both() == ["ab", "ba"]
+    assert mapped(0, "ab") + mapped(1, "ba") == ["ab", "ba"]
     before = files_in("reg")
-    assert both() == ["ab", "ba"] and files_in("reg") == before
+    assert mapped(1, "ba") == ["ba"] and files_in("reg") == before
 
 
 @pytest.mark.parametrize(

@@ -41,5 +41,4 @@ def test_a_member_of_an_enum_that_has_gained_another_is_named():
     """
     assert run_python(write_script(source.format(""))).stderr == ""
     said = run_python(write_script(source.format("ADAM = 2"))).stderr
-    assert "<Opt.SGD: 1>" in said
-    assert "class has changed" in said
+    assert "set aside 1 row, since Opt has been edited" in said

@@ -29,17 +29,16 @@ def test_an_edited_file_is_a_change_to_its_jobs_alone(reg):
     os.utime("a", (1, 1))
     assert counts(reg.map(text_of, args, track="path").status()) == {"done": 4}
     write(b="3")
-    for on_change in ("error", "keep", "error"):
-        if on_change == "keep":
-            assert list(reg.map(text_of, args, track="path", on_change="keep").results()) == list("1122")
-            continue
-        with pytest.raises(ChangedError, match=r"'b' has changed.*2 jobs.*on_change"):
-            reg.map(text_of, args, track="path")
+    with pytest.raises(ChangedError, match=r"2 jobs.*the tracked file 'b'\..*on_change"):
+        reg.map(text_of, args, track="path")
+    for on_change in ("keep", "error"):
+        assert list(reg.map(text_of, args, track="path", on_change=on_change).results()) == list("1122")
+    write(b="4")
     # Also the job that this call does not name.
     reg.map(text_of, grid(path=["b"], k=[0]), track="path", on_change="rerun")
     jobs = reg.map(text_of, args, track="path")
     assert counts(jobs.status()) == {"done": 2, "new": 2}
-    assert list(jobs.submit().results()) == list("1133")
+    assert list(jobs.submit().results()) == list("1144")
 
 
 def test_only_files_whose_size_or_time_differ_are_read_again(reg):
@@ -51,14 +50,13 @@ def test_only_files_whose_size_or_time_differ_are_read_again(reg):
 
 
 def test_adding_track_takes_the_files_as_they_are(reg):
-    reg.map(text_of, write(a="1")).submit().wait()
-    write(a="22")
-    assert list(reg.map(text_of, ["a"], track="path").results()) == ["1"]
+    reg.map(len, write(a="1")).submit().wait()
+    assert list(reg.map(len, ["a"], track="obj").results()) == [1]
     reg.sync()
     reg.clean(older_than=0)
     write(a="333")
-    with pytest.raises(ChangedError, match="'a'"):
-        reg.map(text_of, ["a"], track="path")
+    with pytest.raises(ChangedError, match="tracked file 'a'"):
+        reg.map(len, ["a"], track="obj")
 
 
 def test_every_way_to_hold_a_path_is_tracked(reg):

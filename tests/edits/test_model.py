@@ -45,5 +45,6 @@ def test_edits_undos_and_maintenance(reg, seed):
         assert list(jobs.results()) == expected, (step, edit)
         answer = jobs.reduce(f"count(*) AS n, sum(result - {argument}) AS rest").to_pylist()
         assert answer == [{"n": len(expected), "rest": sum(value - value % 10 for value in expected)}]
-        assert made.isdisjoint(new := calls()), (step, edit)
+        new = calls()
+        assert made.isdisjoint(new), (step, edit)
         made.update(new)

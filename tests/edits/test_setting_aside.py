@@ -67,6 +67,7 @@ def test_keep_is_remembered_and_one_run_can_answer(reg, monkeypatch, capsys):
 
 def test_an_edit_while_jobs_run_takes_what_is_flushed_and_nothing_later(reg):
     def gated(x, factor):
+        time.sleep(0.05)  # so that each result is handed over before the next call
         while x == 3 and factor == 2 and not Path("go").exists():
             time.sleep(0.02)
         return scale(x, factor)
@@ -116,7 +117,7 @@ METHODS = """
 
 def test_the_rows_of_an_edited_method_leave_and_come_back():
     printed = [run_script(METHODS.format(ols=1, probit=probit)) for probit in (2, 3, 2)]
-    assert printed == ["0 46", "2 48", "4 46"]
+    assert printed == ["0 26", "2 28", "4 26"]
 
 
 def test_a_row_taken_off_the_sheet_leaves_in_a_later_process():

@@ -74,7 +74,7 @@ READERS = """
         with netCDF4.Dataset(name) as file: return file["v"][0]
     def with_duckdb(name):
         other = pa.table({"w": [0]})
-        return duckdb.sql(f"SELECT v + w FROM '{name}', other").fetchone()[0]
+        return duckdb.sql(f"SELECT v + w FROM '{name}', other").fetchall()[0][0]
 
     READERS = {
         "numpy.npy": lambda name: np.load(name)[0],
@@ -221,7 +221,7 @@ def test_a_variable_is_stored_as_a_digest_and_another_value_is_refused(reg, monk
     monkeypatch.setenv("PART_1", "bb")
     with pytest.raises(ChangedError, match="the variable PART_1"):
         reg.map(mode, [1])
-    monkeypatch.setenv("STUDY_MODE", "very-exact")
+    monkeypatch.setenv("STUDY_MODE", value := os.urandom(8).hex())
     with pytest.raises(ChangedError, match="variable STUDY_MODE"):
         Registry("reg").map(mode, [1])
     assert Registry("reg").map(mode, [1], ignore=["$STUDY_MODE", "$PART_*"]).status().done == 1
@@ -231,7 +231,7 @@ def test_a_variable_is_stored_as_a_digest_and_another_value_is_refused(reg, monk
         jobs.submit()
     jobs.submit(workers=0)
     assert "STUDY_MODE" in run_python("-m", "registry", "work", "reg", check=False).stderr
-    assert not any(b"very-exact" in Path("reg", name).read_bytes() for name in files_in("reg"))
+    assert not any(value.encode() in Path("reg", name).read_bytes() for name in files_in("reg"))
     reg.cancel()
 
 

@@ -48,6 +48,7 @@ def test_damaged_results_are_named_never_read_and_run_again(reg, harm, synced):
 
 
 @HARMS
+@pytest.mark.damages
 def test_files_too_large_to_check_in_a_query_still_give_no_shorter_answer(reg, harm):
     import os
 

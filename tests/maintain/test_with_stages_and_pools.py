@@ -14,6 +14,7 @@ from support import counts, files_in, run_python, until
 from registry import ChangedError, Registry, RegistryError, current_job, grid, groups
 from registry.maintain.inventory import inventory
 from registry.store.format.documents import to_json
+from registry.store.format.needed import paths_of
 
 RELEASE = Path(__file__).parents[1] / "release"
 
@@ -53,8 +54,8 @@ def tidied_copy(reg, folder="copy"):
     reg.clean(older_than=0)
     snapshot, log = reg._store.snapshot(), reg._store.log
     for record in (snapshot.state, *map(log.commit_at, range(1, snapshot.state.number + 1))):
-        assert set(record.paths()) == set(named_in(json.loads(to_json(record))))
-    assert {item.path for item in inventory(snapshot)} >= set(snapshot.state.paths())
+        assert set(paths_of(record)) == set(named_in(json.loads(to_json(record))))
+    assert {item.path for item in inventory(snapshot)} >= set(paths_of(snapshot.state))
     reg.copy_to(folder)
     copy = Registry(folder)
     assert reg.verify().ok and copy.verify().ok
@@ -203,7 +204,7 @@ def test_a_stage_is_mended_after_any_of_its_files_is_lost(reg):
     reg.submit().wait()
     reg.sync()
     state = reg._store.log.read()
-    for path in {path for stage in state.stages.values() for path in stage.paths()}:
+    for path in {path for stage in state.stages.values() for path in paths_of(stage)}:
         Path("reg", path).unlink()
     assert not reg.verify().ok
     reg.verify(repair=True)

@@ -21,7 +21,11 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("arrays", "changes", "migrating", "pipelines", "programs"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("arrays", "changes", "migrating", "pipelines", "programs", "waiting")),
+    ],
 )
 def test_a_page_prints_what_it_says(page):
     assert run_script(code_of(page)).split() == "".join(blocks(page, "text")).split()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from registry.base.units import to_bytes, to_count, to_flag, to_seconds
+from registry.dispatch.submit.limits import to_limits
 
 
 @dataclass(frozen=True)
@@ -60,5 +61,7 @@ OPTIONS = (
         "DURATION",
         "The longest that a result waits to be written.",
     ),
+    Option("concurrency", to_count, "N", "Calls in flight in each calling process, for calls that wait."),
+    Option("limits", to_limits, "NAME=LIMIT", "A rate, as calls=500/min, or a total, as dollars=50. Repeatable."),
     Option("unattended", to_flag, "", "Leave a steward, which replaces lost workers while nobody waits."),
 )

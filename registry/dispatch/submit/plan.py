@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from registry.base.config import Config
+from registry.dispatch.submit.limits import check_waiting
 from registry.dispatch.submit.request import MAX_CHUNKS, Request
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
@@ -63,6 +64,7 @@ def plan(
 
 
 def check_options(map_: Map, request: Request) -> None:
+    check_waiting(map_, request.options)
     if request.options.run_once and map_.versions[map_.version].batch:
         raise ValueError(
             f"run_once can't go with batch= (map {map_.name!r}): a batch that fails is called again in halves. "

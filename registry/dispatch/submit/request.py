@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from registry.base import secrets
@@ -43,6 +43,12 @@ class Request:
         slots = self.workers and self.workers * self.options.processes
         usual = max(min(16 * slots, max(1000, 2 * slots)) if slots else 100 * self.options.processes, jobs // 10**6)
         return min(jobs, self.chunks or min(usual, MAX_CHUNKS))
+
+    def for_calls_in_flight(self, maps: int) -> "Request":
+        """One process does for many calls. It drains them at the end of each chunk, so it gets only one of a map."""
+        workers = self.workers if self.pool or "workers" in self.named else 1
+        chunks = self.chunks or (None if self.chunk_size else maps * (workers or 1) * self.options.processes)
+        return replace(self, workers=workers, chunks=chunks)
 
     def workers_for(self, chunks: int) -> int:
         wanted = chunks if self.workers is None else self.workers

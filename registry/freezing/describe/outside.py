@@ -16,6 +16,8 @@ from registry.sources import libraries, variables
 
 ORDER = " (the order of a dict in it)"
 
+_HARMLESS = {"builtins", "functools", "math", "pathlib"}
+_LOOKS_UNSEEN = ("stat", "lstat", "__import__", "eval", "exec")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _IN_A_SHELL = re.compile(r"\$\{{0,2}([A-Za-z_][A-Za-z0-9_]*)")
 
@@ -24,6 +26,7 @@ class Outside(NamedTuple):
     sources: dict[str, str]  # by a label
     variable_names: tuple[str, ...]  # that it may read, whether or not they are set
     functions: dict[str, str]  # a digest of each of the user's, so that an error can name the one that was edited
+    is_plain: bool  # it uses nothing that could look at a file unseen
 
     @classmethod
     def of(cls, walk: Walk, fn: Any, *, tells_order: bool) -> "Outside":
@@ -33,7 +36,10 @@ class Outside(NamedTuple):
         sources = libraries.labels_of(top for top in tops if not origins.is_user_module(sys.modules.get(top)))
         sources |= variables.labels_of(names) | (_orders(walk) if tells_order else {})
         functions = {each.__qualname__: code_digest(each.__code__).hex()[:8] for each in walk.functions}
-        return cls(sources, names, functions)
+        uses_modules = any(not origins.is_user_module(sys.modules.get(top)) for top in tops - _HARMLESS)
+        names_used = {name for each in walk.functions for code in nested_code(each.__code__) for name in code.co_names}
+        is_plain = bool(walk.functions) and not uses_modules and names_used.isdisjoint(_LOOKS_UNSEEN)
+        return cls(sources, names, functions, is_plain)
 
     def variable_values(self) -> list[str | None]:
         return [os.environ.get(name) for name in self.variable_names]

@@ -17,7 +17,7 @@ from registry.query.rewrite.scopes import Output, Outputs, Scope
 from registry.query.rewrite.syntax import Node, Syntax, function_name, star_path, walk
 from registry.query.session import OF_BOOLEANS, Session
 from registry.query.tables.columns import ValueColumn
-from registry.query.tables.views import WARNINGS, SqlTable, Views, create_tables
+from registry.query.tables.views import HIDDEN, SqlTable, Views, create_tables
 from registry.store.format.maps import Map
 from registry.store.format.state import State
 
@@ -104,7 +104,7 @@ class Statement:
             name, [*_OWN, *self._given_tables, *(map_.name for map_ in snapshot.state.maps.values())]
         )
         for table in tables.values():
-            table.has_warnings = WARNINGS in self._names
+            table.hidden = tuple(name for name in HIDDEN if name in {each.partition(".")[0] for each in self._names})
         self._refuse_ambiguous(tables, exact=exact)
         self.params: Params = _bindable(self._given_params)
         self._rewrite(tables, exact=exact)
@@ -162,7 +162,7 @@ class Statement:
 
     def _is_plain(self, tables: Mapping[str, SqlTable]) -> bool:
         """Whether nothing depends on which column each of its names means."""
-        if WARNINGS in self._names or any(table.aliases for table in tables.values()):
+        if any(table.hidden or table.aliases for table in tables.values()):
             return False
         if any(node.get("type") == "JOIN" for node in walk(self.tree)):
             return False
@@ -233,7 +233,7 @@ class Statement:
 
 def _outputs(table: SqlTable) -> Outputs:
     values = [Output(each.name, (each,), each.reads_as_text, each in table.aliases) for each in table.values]
-    hidden = [Output(WARNINGS, is_hidden=True)] if table.has_warnings else []
+    hidden = [Output(name, is_hidden=True) for name in table.hidden]
     return Outputs([*map(Output, table.first), *values, *map(Output, table.last), *hidden])
 
 

@@ -23,14 +23,18 @@ from registry.values.names import (
     KEY,
     MAX_COLUMNS,
     RESULT,
+    SPENT_PREFIX,
     WIDE,
     column_name,
+    escape,
     is_fields,
     parse_column,
     split_column,
+    unescape,
 )
 
-WARNINGS = "job_warnings"
+WARNINGS, SPENT = "job_warnings", "job_spent"
+HIDDEN = (WARNINGS, SPENT)  # a table has them only in a query that names them
 FACTS = {
     "job_attempts": "coalesce(job_attempts, 1)",
     "job_started": "timezone('UTC', make_timestamp(job_started))",
@@ -50,6 +54,8 @@ class TableSource(Protocol):
 
     def warnings(self) -> str: ...
 
+    def spent(self) -> str: ...
+
     def argument_rows(self) -> str: ...
 
     def fields_table(self, argument: str) -> str: ...
@@ -67,7 +73,7 @@ class SqlTable:
     last: Mapping[str, str]  # further job_* columns, with their SQL
     rows: str  # SQL for the physical columns
     order: str
-    has_warnings: bool = False
+    hidden: tuple[str, ...] = ()
     select: str = ""  # the view, once it is made
     aliases: list[ValueColumn] = field(default_factory=list)  # those of `values` that stars leave out
 
@@ -105,7 +111,8 @@ def create_tables(
     first_pickles, read = objects.first_pickles(session, pickled.values()), set()
     for name, table in tables.items():
         joins, replaced = _lookups(table, used[name], first_pickles)
-        last = {**table.last, **({WARNINGS: table.selection.warnings()} if table.has_warnings else {})}
+        makers = {WARNINGS: table.selection.warnings, SPENT: table.selection.spent}
+        last = {**table.last, **{name: makers[name]() for name in table.hidden}}
         selected = [
             *table.first,
             *(column.select(replaced, with_cells=with_cells and column.is_read_whole) for column in used[name]),
@@ -238,6 +245,24 @@ class Views:
                 )
         return "CASE WHEN job_started IS NOT NULL THEN coalesce(job_warnings, []) END"
 
+    def spent(self) -> str:
+        """SQL for `job_spent`, with a field for each name that some call of these maps has reported."""
+        if not self._spent_columns:
+            raise QueryError("No call has reported anything yet, so there is no job_spent. See current_job().spend.")
+        fields = (
+            f"{identifier(unescape(column.removeprefix(SPENT_PREFIX)))} := {identifier(column)}::DOUBLE"
+            for column in self._spent_columns
+        )
+        return f"struct_pack({', '.join(fields)})"
+
+    @cached_property
+    def _spent_columns(self) -> list[str]:
+        numbers = {map_.number for map_ in self.maps}
+        names = {
+            name for each in self.snapshot.result_files if each.spent and each.map in numbers for name in each.spent
+        }
+        return [SPENT_PREFIX + escape(name) for name in sorted(names)]
+
     def first_jobs(self, physical: Sequence[str]) -> Mapping[str, int]:
         """For each of these physical columns that some job uses, the first such job."""
         found: dict[str, int] = {}
@@ -351,7 +376,7 @@ class Views:
     def _padded(self, rows: list[str], more: Iterable[str] = ()) -> str:
         """With every argument column, also those of jobs that aren't among these rows."""
         names = [column for columns in self._arguments.values() for column in columns if sources.is_in_rows(column)]
-        nulls = [f"NULL AS {identifier(column)}" for column in dict.fromkeys([*names, *more])]
+        nulls = [f"NULL AS {identifier(column)}" for column in dict.fromkeys([*names, *more, *self._spent_columns])]
         return sources.union([_NO_ROWS, *([f"SELECT {', '.join(nulls)} WHERE false"] if nulls else []), *rows])
 
     def _columns(self, names: Iterable[str], physical: Iterable[Iterable[str]]) -> list[ValueColumn]:

@@ -169,6 +169,8 @@ class MapCommit(Commit):
         has_sources = any(version.sources or version.ignored for version in self.versions)
         if self._edits or has_sources or (self.part and has_order(self.part.columns)):
             yield "edits"
+        if any(version.is_async for version in self.versions):
+            yield "waiting"
 
     def new_paths(self) -> Iterator[str]:
         return paths_of(replace(self, shelved=(), kept=()))
@@ -205,6 +207,8 @@ class SubmitCommit(Commit):
     def needs(self) -> Iterator[str]:
         if self.submission.label or self.submission.awaits_work_command or self.submission.options.nodes > 1:
             yield "launching"
+        if self.submission.has_flights:
+            yield "waiting"
 
     def new_paths(self) -> Iterator[str]:
         return (plan.file["path"] for plan in self.submission.map_plans if plan.file)
@@ -453,6 +457,10 @@ class DeferCommit(Commit):
 
     def apply(self, state: State) -> State:
         return state.deferring(self.stages, self.deferred)
+
+    def needs(self) -> Iterator[str]:
+        options = self.deferred.request["options"] if self.deferred else {}
+        return iter(["waiting"] if options.get("concurrency") or options.get("limits") else [])
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,10 @@ class Version:
     shape: Shape | None = None  # of its map; only in a plan
 
     @property
+    def is_async(self) -> bool:
+        return "async" in self.code
+
+    @property
     def objects(self) -> list[str]:
         return list(self.code.get("objects", ()))
 

@@ -1,6 +1,6 @@
 """A file of outcomes, as the log and the steps hold it. The fields are the format: see docs/format.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from registry.sources.entries import OWN
@@ -32,6 +32,7 @@ class ResultFile:
     has_warnings_recorded: bool = False  # so that no `job_warnings` means that no call warned
     stretches: tuple[str, ...] = ()  # those of `objects` that hold the sources which its jobs share
     ran_once: bool = False  # under run_once
+    spent: dict[str, float] = field(default_factory=dict)  # what its calls reported, by name
 
     @property
     def jobs(self) -> IdSet:
@@ -70,7 +71,12 @@ class ResultFile:
             changed_consts=tuple(dict.fromkeys(self.changed_consts + later.changed_consts)),
             has_warnings_recorded=self.has_warnings_recorded and later.has_warnings_recorded,
             stretches=tuple(dict.fromkeys(self.stretches + later.stretches)),
+            spent=added_up(self.spent, later.spent),
         )
+
+
+def added_up(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
+    return {name: one.get(name, 0) + other.get(name, 0) for name in {**one, **other}}
 
 
 def result_files_within(result_files: Iterable[ResultFile], jobs: IdSet) -> tuple[ResultFile, ...]:

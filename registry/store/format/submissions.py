@@ -17,6 +17,8 @@ from registry.store.format.maps import Version
 from registry.store.storage.files import FileRef, Files
 
 START_FAILED = "batchreg: the worker failed to start"
+ASYNC_CONCURRENCY = 16
+FINISHING_SECONDS = 10.0  # for calls in flight, once they are cancelled or their worker must stop
 
 
 class Cause(StrEnum):
@@ -63,6 +65,13 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Limits:
+    id: str  # of the run's folder that holds their ledger. The submissions of one `submit` or executor share it.
+    rates: dict[str, float] = field(default_factory=dict)  # for each second
+    totals: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Options:
     resources: dict[str, Any] = field(default_factory=dict)
     call_timeout: float | None = None
@@ -77,6 +86,15 @@ class Options:
     lost_after: float = 90.0
     launch_limit: int = 3
     logs: bool = True
+    concurrency: int | None = None
+    limits: Limits | None = None
+
+    def concurrency_for(self, version: Version) -> int:
+        return self.concurrency or (ASYNC_CONCURRENCY if version.is_async and version.seed is None else 1)
+
+    def has_flights(self, version: Version) -> bool:
+        """Whether its calls are made as ones that wait."""
+        return not version.batch and bool(self.concurrency or self.limits or version.is_async)
 
     @property
     def processes(self) -> int:
@@ -105,6 +123,10 @@ class Submission:
     # has jobs and no workers, and names the pool.
     pool: str = ""
     label: str = ""  # what its jobs' name at a scheduler begins with
+
+    @property
+    def has_flights(self) -> bool:
+        return any(self.options.has_flights(map_plan.version) for map_plan in self.map_plans)
 
     @property
     def is_pool(self) -> bool:
@@ -209,6 +231,7 @@ class Beat:
     job: int | None = None  # whose call is running
     job_since: float = 0.0
     output: str = ""  # what that call has printed so far; bytes that aren't UTF-8 are escaped as surrogates
+    finishing: bool = False  # calls that have been cancelled are still in flight
 
 
 def read_beat(files: Files, submission: str, worker: str) -> Beat | None:

@@ -69,6 +69,10 @@ class Files(ABC):
     is_proven_exclusive = False  # a probe has shown that
     retry_waits: tuple[float, ...] = ()
 
+    def __getstate__(self) -> dict[str, object]:
+        """For a process that a call spawns, which has a clock of its own."""
+        return {name: value for name, value in vars(self).items() if name != "silences"}
+
     @abstractmethod
     def open(self, path: str) -> IO[bytes]:
         """Open for reading and seeking. Use it within `retrying`, which also covers the reads."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, NoReturn
 
 from registry.store.format.records import WARNINGS
+from registry.store.format.result_files import added_up
 from registry.worker.child.calls.caller import CallMaker, Ended, Surroundings
 from registry.worker.child.capture import CallWarnings, CapturedOutput
 from registry.worker.child.outcomes import ATTEMPTS, LOG
@@ -50,6 +51,7 @@ class Bursts:
         self._pace = 0.0  # seconds for a job, lately
         self._singly_until = 0.0  # what native code does can be told apart only in bursts of one call
         self._job: Job | None = None
+        self._jobs: list[tuple[int, Job]] = []  # each that a call of this burst asked for, with its position
         self._raised = 0  # how often the job at the burst's start has raised
         self._is_forked_copy = False
         os.register_at_fork(after_in_child=self._in_forked_copy)
@@ -80,6 +82,7 @@ class Bursts:
         """Returns READY unless this child should end."""
         unsent, first = self._unsent, self._unsent.count
         started, clock = time.time(), time.perf_counter()
+        self._jobs.clear()
         made = self._call(start, size)
         seconds = time.perf_counter() - clock
         jobs, failure, rows = made.jobs, made.failure, made.last_rows
@@ -131,6 +134,7 @@ class Bursts:
         earlier_tries = raised + self._task.crashes.get(self._ids[last], 0)
         if earlier_tries:
             unsent.note(ATTEMPTS, first + jobs - 1, 1, 1 + earlier_tries)
+        self._note_spent(first - start, start + jobs)
         self._time(jobs, calls, started, seconds)
         self._watcher.note(unsent, first, start, jobs)
         self._caller.learn(jobs, seconds)
@@ -176,6 +180,14 @@ class Bursts:
         if warnings:
             self._unsent.note(WARNINGS, first, jobs, tuple(warnings), sum(map(len, warnings)))
 
+    def _note_spent(self, shift: int, end: int) -> None:
+        by_position: dict[int, dict[str, float]] = {}
+        for position, job in self._jobs:
+            if job._spent and position < end:
+                by_position[position] = added_up(by_position.get(position, {}), job._spent)
+        for position, spent in by_position.items():
+            self._unsent.note_spent(position + shift, spent)
+
     def _time(self, jobs: int, calls: int, started: float, seconds: float) -> None:
         expected = self._pace * (jobs - 1)
         if calls > 1 and seconds > 0.02 + 10 * expected and not self._shared.permit:
@@ -202,6 +214,7 @@ class Bursts:
 
             attempt = 1 + self._raised + self._task.crashes.get(job_id, 0)
             self._job = Job(job_id, attempt, self._caller.seed_of(position), folder)
+            self._jobs.append((position, self._job))
         return self._job
 
     def _before_fork(self) -> None:

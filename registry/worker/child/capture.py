@@ -8,6 +8,7 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +35,7 @@ class CapturedOutput:
         self._pid = os.getpid()
         self.is_captured = False  # until it is, what is printed goes straight to the worker's own log
         self.was_native = False  # whether what was last collected began outside Python's streams
+        self.own_log: Callable[[], Callable[[bytes], None] | None] = lambda: None  # of one among calls in flight
         self._mark: int | None = None  # how much there was when Python first wrote in this burst
         sys.stdin, sys.stdout, sys.stderr = (
             _Text(_Stream(descriptor, self), "utf-8", "backslashreplace", write_through=True) for descriptor in range(3)
@@ -55,6 +57,13 @@ class CapturedOutput:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         self.is_captured = True
         self._mark = None
+
+    def keeps(self, data: Any) -> bool:
+        """Whether this went straight to its call's log."""
+        write = self.own_log() if self._enabled and os.getpid() == self._pid else None
+        if write:
+            write(bytes(data))
+        return write is not None
 
     def before_write(self) -> None:
         if self._mark is None and self._enabled and os.getpid() == self._pid:
@@ -101,6 +110,8 @@ class _Stream(io.RawIOBase):
         return self._descriptor
 
     def write(self, data: Any) -> int:
+        if self._output.keeps(data):
+            return memoryview(data).nbytes
         self._output.before_write()
         if not self._output.is_captured:
             os.write(self._descriptor, secrets.hide(bytes(data)))

@@ -4,7 +4,7 @@ import signal
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import chain
 from operator import is_
@@ -14,8 +14,10 @@ import pyarrow as pa
 
 from registry.sources.entries import OWN, SHARES, Stretch
 from registry.store.format.records import ERROR_COLUMNS, EXCEPTION, WARNINGS
+from registry.store.format.result_files import added_up
 from registry.values import arrays
 from registry.values.cells import ATOMS, CellWriter
+from registry.values.names import SPENT_PREFIX, escape
 from registry.values.results import ResultWriter
 from registry.worker.child.recycling import peak_memory
 from registry.worker.messages import Channel, Failure, Outcomes
@@ -64,6 +66,7 @@ class UnsentOutcomes:
         self._bytes = 0  # of the notes, and of results that came as columns
         self._bursts: list[tuple[int, float, float]] = []
         self._objects: list[str] = []
+        self._spent: dict[str, float] = {}
         self.stretches: list[Stretch] = []  # what has been added to the lists of sources that jobs share
 
     def _put_object(self, data: bytes) -> str:
@@ -103,6 +106,7 @@ class UnsentOutcomes:
         self._bursts += other._bursts
         self._objects += (*other._objects, *other.writer.stored_classes)
         self.stretches += other.stretches
+        self._spent = added_up(self._spent, other._spent)
         other._clear()
 
     def fail(self, failure: Failure, jobs: int = 1) -> None:
@@ -119,6 +123,11 @@ class UnsentOutcomes:
         """A later note replaces an earlier one."""
         self._notes.setdefault(column, []).append((first, jobs, value))
         self._bytes += jobs * size
+
+    def note_spent(self, at: int, spent: Mapping[str, float]) -> None:
+        for name, amount in spent.items():
+            self.note(SPENT_PREFIX + escape(name), at, 1, float(amount))
+            self._spent[name] = self._spent.get(name, 0) + amount
 
     def drop_last(self, jobs: int) -> None:
         """The results of the last burst, for which nothing has been noted yet."""
@@ -171,7 +180,15 @@ class UnsentOutcomes:
         objects = tuple(dict.fromkeys([*self._objects, *self.writer.stored_classes]))
         records, memory = arrays.to_ipc(table), peak_memory()
         outcomes = Outcomes(
-            self._encoded, records, self._bursts, self.failed, objects, memory, changed_consts, self.stretches
+            self._encoded,
+            records,
+            self._bursts,
+            self.failed,
+            objects,
+            memory,
+            changed_consts,
+            self.stretches,
+            self._spent,
         )
         self._clear()
         return outcomes
@@ -212,7 +229,7 @@ class UnsentOutcomes:
             present[first : first + jobs] = b"\1" * jobs
         validity = arrays.booleans(present).buffers()[1]  # type: ignore[arg-type]
         indices = pa.Array.from_buffers(pa.int64(), self._encoded, [validity, pa.py_buffer(sources)])
-        return _BUILDERS[column](list(values)).take(indices)
+        return _BUILDERS.get(column, arrays.floats)(list(values)).take(indices)
 
 
 def _common_form(one: Any, other: Any) -> DictForm | None:

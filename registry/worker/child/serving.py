@@ -11,7 +11,7 @@ import signal
 import time
 import traceback
 from bisect import bisect_left
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from registry.base import secrets
 from registry.base.environment import storage_options
@@ -37,6 +37,9 @@ from registry.worker.const_tables import load_tables
 from registry.worker.messages import MOST_SINGLY, Channel, GaveUp, MayICall, Pause, Setup, Task
 from registry.worker.shared_memory import HALT, SharedMemory
 
+if TYPE_CHECKING:
+    from registry.worker.child.flights import Flights
+
 STACK_SIGNAL = signal.SIGVTALRM  # asks for the stack of a hung call; no program has another use for it
 
 _HAND_OVER_SECONDS = 0.03
@@ -47,8 +50,9 @@ def serve(channel: Channel, shared: SharedMemory, setup: Setup) -> NoReturn:
     try:
         child = _Child(channel, shared, setup)
         channel.send(Pause.READY)
-        while task := channel.receive():
-            channel.send(child.run(task))
+        while (task := channel.receive()) is not None:
+            if isinstance(task, Task):  # anything else was sent for a task that it has declined
+                channel.send(child.run(task))
     except ConnectionError:
         pass
     except BaseException as error:
@@ -77,14 +81,22 @@ class _Child:
         apply_script_settings(code, objects)
         seeding.Streams().seed(os.urandom(16))  # a module that seeds on import would give all workers one stream
         self._unsent = UnsentOutcomes(objects.put, keeps_scalars=setup.version.for_executor)
-        self._prompt = PromptOutcomes(channel, objects.put) if setup.version.for_executor else None
+        function = Function(fn, const, setup.version)
         surroundings = Surroundings(setup, files, shared, self._unsent, leftovers, watcher)
-        self._caller = caller_class(setup.version)(Function(fn, const, setup.version), surroundings)
-        self._bursts = Bursts(self._caller, surroundings, output, CallWarnings(shared, output), signals)
+        self._flights: Flights | None = None
+        if setup.options.has_flights(setup.version):
+            from registry.worker.child import flights
+
+            signals.are_put_off = True
+            self._flights = flights.Flights(function, surroundings, channel, output)
+        else:
+            self._prompt = PromptOutcomes(channel, objects.put) if setup.version.for_executor else None
+            self._caller = caller_class(setup.version)(function, surroundings)
+            self._bursts = Bursts(self._caller, surroundings, output, CallWarnings(shared, output), signals)
+            # An executor's calls keep state between them, as those of a process pool do.
+            self._changes = None if setup.version.for_executor else Changes(fn, const)
         watcher.loaded(fn, const)
         self._get, self._submission = objects.get, ""
-        # An executor's calls keep state between them, as those of a process pool do.
-        self._changes = None if setup.version.for_executor else Changes(fn, const)
         leftovers.remember(code["folder"])
         os.register_at_fork(after_in_child=channel.socket.close)
 
@@ -93,10 +105,12 @@ class _Child:
             return Pause.WORN
         self._submission = task.submission
         table, ids, unsent = arrays.from_ipc(task.arguments), task.jobs.to_sequence(), self._unsent
-        self._caller.load(task, table)
-        self._bursts.load(task)
         self._watcher.load(table, self._get)
         unsent.writer.note_keys(task.keys)
+        if self._flights:
+            return self._flights.run(task, table)
+        self._caller.load(task, table)
+        self._bursts.load(task)
         alone = sorted(bisect_left(ids, job_id) for job_id in {*task.alone, *task.crashes, *task.forced_failures})
         position, failed, pause = 0, 0, Pause.READY
         held_since = time.perf_counter()

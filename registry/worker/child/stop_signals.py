@@ -18,6 +18,7 @@ class StopSignals:
         """Before the user's code is loaded, which may set handlers."""
         self._shared, self._leftovers, self._pid = shared, leftovers, os.getpid()
         self._received: set[int] = set()
+        self.are_put_off = False  # by calls in flight, which get time to end
         patches.before_signal_handlers(STOP_SIGNALS, self._note)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -30,7 +31,7 @@ class StopSignals:
             time.sleep(_SIGNAL_SPREAD)  # once the supervisor has been signalled too, it takes no more outcomes
 
     def _note(self, number: int) -> None:
-        if os.getpid() != self._pid or (number == signal.SIGALRM and self._leftovers.has_timer):
+        if self.are_put_off or os.getpid() != self._pid or (number == signal.SIGALRM and self._leftovers.has_timer):
             return
         if self._shared.slots[IN_BURST]:
             self._received.add(number)

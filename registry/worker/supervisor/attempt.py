@@ -95,12 +95,13 @@ class Attempt:
             host=self.step.process["machine"].partition("/")[0],
             chunk=None if self._first_jobs else self.step.planned_chunk,
             seconds=outcomes.seconds,
-            started=starts[0],
+            started=min(starts),
             ended=time.time(),
             memory=outcomes.memory,
             changed_consts=outcomes.changed_consts,
             has_warnings_recorded=True,
             ran_once=self._submission.options.run_once,
+            spent=outcomes.spent,
         )
         self._lists.extend(outcomes.stretches)
         self._has_shares |= not set(SHARES).isdisjoint(table.column_names)

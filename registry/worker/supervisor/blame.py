@@ -67,27 +67,29 @@ Verdict = Nobody | Unexplained | Guilty | NeedsMemory | CodeWontLoad
 def blame(death: Death, evidence: DeathEvidence) -> Verdict:
     cause, position, taken = death.ending.cause, death.position, evidence.taken
     if death.setup.options.run_once and evidence.announced is not None:
-        return _guilty(evidence.announced, death, evidence)  # wherever it died, that call has begun
+        return guilty(
+            evidence.announced, death, evidence.crashes, evidence.crash_limit
+        )  # wherever it died, that call has begun
     if cause is EndCause.ASKED:
         return Nobody()
     if cause is EndCause.MEMORY and death.setup.can_climb:
         return NeedsMemory()
     if taken <= position < len(evidence.jobs):
         if death.was_calling or position == taken:
-            return _guilty(evidence.jobs[position], death, evidence)
+            return guilty(evidence.jobs[position], death, evidence.crashes, evidence.crash_limit)
         # It died between calls, and any since the last hand-over may have done the harm.
         return Unexplained(evidence.jobs[(taken + position) // 2])
     if evidence.unexplained + 1 < max(3, evidence.crash_limit):
         return Unexplained()
     if death.was_ready:
-        return _guilty(evidence.next_job, death, evidence)  # or the chunk would never end
+        return guilty(evidence.next_job, death, evidence.crashes, evidence.crash_limit)  # or the chunk would never end
     how = "it ran out of memory" if cause is EndCause.MEMORY else describe_exit(death.ending.code)
     return CodeWontLoad(f"The process died while loading the code: {how}.\n{death.stack}")
 
 
-def _guilty(job_id: int, death: Death, evidence: DeathEvidence) -> Guilty:
+def guilty(job_id: int, death: Death, crashes: Mapping[int, int], crash_limit: int) -> Guilty:
     ending, options = death.ending, death.setup.options
-    has_tries = evidence.crashes.get(job_id, 0) + 1 < evidence.crash_limit
+    has_tries = crashes.get(job_id, 0) + 1 < crash_limit
     if has_tries and not options.run_once and ending.cause is not EndCause.TIMEOUT:
         return Guilty(job_id, None)
     if ending.cause is EndCause.ASKED:

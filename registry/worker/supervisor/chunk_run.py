@@ -29,6 +29,7 @@ from registry.worker.stop import STOP_SIGNALS
 from registry.worker.supervisor import blame
 from registry.worker.supervisor.attempt import Attempt, Fenced
 from registry.worker.supervisor.blame import Death
+from registry.worker.supervisor.handle import Event
 from registry.worker.supervisor.sharing import Sharing, count_parts, cut
 from registry.worker.supervisor.worker import MOST_FAILED_ROWS, Assignment, Worker
 
@@ -39,7 +40,7 @@ _SLOW_LOAD = 1.0  # from which on idle workers had better load the code too, tha
 _SHORT_CHUNK = 0.25
 
 
-class _Leave(Exception):
+class Leave(Exception):
     """This worker gives its chunk back and ends."""
 
     def __init__(self, cause: Cause) -> None:
@@ -87,7 +88,7 @@ class ChunkRun:
         try:
             try:
                 self._call_all()
-            except _Leave as leave:
+            except Leave as leave:
                 cause = leave.cause
                 self._give_back(cause)
             else:
@@ -109,7 +110,7 @@ class ChunkRun:
         self._look(now=True)
         while attempt.left & self._to_run:
             if self._stop.cause:
-                raise _Leave(self._stop.cause)
+                raise Leave(self._stop.cause)
             setup = worker.setup(attempt.map_plan, self._options)
             if self._child.setup == setup and worker.loaded_map == attempt.map_plan.map:
                 self._run_window()
@@ -141,14 +142,14 @@ class ChunkRun:
         with self._heartbeat.storing():
             ids, table = next(self._worker.arguments.windows(map_, attempt.left & self._to_run))
         window = self._window = _Window(ids, ids.to_sequence())
-        child.assign(self._task(ids, _as_planned(table, map_, attempt.map_plan.version)))
-        carried = _carried(map_, table)
+        child.assign(self._task(ids, as_planned(table, map_, attempt.map_plan.version)))
+        carried = carried_columns(map_, table)
         while child.is_busy:
             event = self._next_event()
             if isinstance(event, Outcomes):
                 if self._stop.signal and self._stop.cause:
                     # The signal may have reached these calls too, and cut them short.
-                    raise _Leave(self._stop.cause)
+                    raise Leave(self._stop.cause)
                 self._add(
                     ids.slice(window.taken, window.taken + event.count), carried.slice(window.taken, event.count), event
                 )
@@ -158,7 +159,7 @@ class ChunkRun:
             elif isinstance(event, MayICall):
                 self._announce(event.job_id)
             elif event is Pause.NEEDS_MEMORY:
-                raise _Leave(Cause.MEMORY)
+                raise Leave(Cause.MEMORY)
             elif event is Pause.WORN:
                 child.retire()
                 self._heartbeat.note(recycles=self._heartbeat.facts.recycles + 1)
@@ -212,7 +213,7 @@ class ChunkRun:
         self._assignment.failed_rows = 0
         return CancelCommit(jobs, reason=reason) if jobs else None
 
-    def _next_event(self) -> Outcomes | Pause | MayICall | Death:
+    def _next_event(self) -> Event:
         attempt, child, heartbeat = self._attempt, self._child, self._heartbeat
         while True:
             interval = min(self._options.flush_interval, max(0.5, self._stop.age / 2)) * self._worker.flush_jitter
@@ -302,7 +303,7 @@ class ChunkRun:
         if -death.ending.code in STOP_SIGNALS and not self._stop.cause:
             time.sleep(0.1)  # a scheduler signals all of a job's processes, in any order
         if self._stop.cause:
-            raise _Leave(self._stop.cause)
+            raise Leave(self._stop.cause)
         announced = attempt.calling if attempt.calling is not None and attempt.calling in attempt.left else None
         if not attempt.left:
             return
@@ -329,7 +330,7 @@ class ChunkRun:
                 if failure:
                     attempt.forced_failures[job_id] = failure
             case blame.NeedsMemory():
-                raise _Leave(Cause.MEMORY)
+                raise Leave(Cause.MEMORY)
             case blame.CodeWontLoad(reason):
                 raise RegistryError(reason)
 
@@ -378,7 +379,7 @@ class ChunkRun:
         return False
 
 
-def _as_planned(arguments: pa.Table, map_: Map, version: Version) -> pa.Table:
+def as_planned(arguments: pa.Table, map_: Map, version: Version) -> pa.Table:
     """Under the names that they had when the jobs were submitted."""
     if not map_.shape.first_names:
         return arguments
@@ -388,7 +389,7 @@ def _as_planned(arguments: pa.Table, map_: Map, version: Version) -> pa.Table:
     return arguments.rename_columns([renamed_column(column, renames) for column in arguments.column_names])
 
 
-def _carried(map_: Map, arguments: pa.Table) -> pa.Table:
+def carried_columns(map_: Map, arguments: pa.Table) -> pa.Table:
     """The columns that outcome records repeat."""
     heavy = {column for part in map_.parts for axis in part.axes for column in axis.heavy} | {GROUP, REPEAT}
     hidden = {name for name in arguments.column_names if (column := parse_column(name)) and is_hidden(column.tag)}

@@ -9,11 +9,11 @@ from contextlib import suppress
 from registry.base.errors import RegistryError
 from registry.worker.child.capture import peek_output, take_output
 from registry.worker.keeper import Keeper
-from registry.worker.messages import Channel, GaveUp, MayICall, Outcomes, Pause, Setup, Task
+from registry.worker.messages import Channel, GaveUp, Landed, MayICall, Outcomes, Pause, Setup, Task
 from registry.worker.shared_memory import BURST_NUMBER, BURST_START, CALL_ROWS, CURSOR, HALT, IN_BURST
 from registry.worker.supervisor.blame import Death
 
-Event = Outcomes | Pause | MayICall | GaveUp | Death
+Event = Outcomes | Landed | Pause | MayICall | GaveUp | Death
 
 
 class ChildHandle:

@@ -22,7 +22,7 @@ from registry.base.errors import RegistryError, StorageError
 from registry.store.format import layout
 from registry.store.format.state import State
 from registry.store.format.submissions import Cause, is_released
-from registry.store.steps import Step
+from registry.store.steps import Step, Steps
 from registry.store.storage.files import NO_SPACE
 from registry.store.store import Store
 from registry.worker.keeper import Keeper
@@ -92,13 +92,22 @@ class Supervisor:
     def _work(self) -> Cause:
         while not self._stop.cause and self._worker.longest_call < self._stop.seconds_left:
             if claimed := self.claim():
-                if cause := ChunkRun(self._worker, *claimed).run():
+                if cause := self._run_chunk(*claimed):
                     return cause
             elif self.is_finished:
                 return Cause.FINISHED
             else:
                 self._sleep(self.pause())
         return self._stop.cause or Cause.FINISHED
+
+    def _run_chunk(self, assignment: Assignment, step: Step) -> Cause | None:
+        submission = assignment.submission
+        map_plan, _ = Steps(self._worker.store.files, submission).plan_of(step.chunk)
+        if not submission.options.has_flights(map_plan.version):
+            return ChunkRun(self._worker, assignment, step).run()
+        from registry.worker.supervisor.flight_run import FlightRun
+
+        return FlightRun(self._worker, assignment, step).run()
 
     def claim(self) -> tuple[Assignment, Step] | None:
         """The next chunk, of the oldest submission that has one. If there is none, it settles `is_finished`."""

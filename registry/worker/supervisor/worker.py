@@ -2,15 +2,19 @@
 
 import math
 import random
+import time
 from dataclasses import replace
 
 from registry.base.resources import at_levels
 from registry.store.arguments import ArgumentReader
 from registry.store.format.ids import IdSet
 from registry.store.format.state import State
-from registry.store.format.submissions import MapPlan, Options, Submission
+from registry.store.format.submissions import Limits, MapPlan, Options, Submission
 from registry.store.steps import Steps
+from registry.store.storage.files import random_name
 from registry.store.store import Store
+from registry.worker.limits.ledger import Ledger
+from registry.worker.limits.limiter import Limiter
 from registry.worker.messages import Setup
 from registry.worker.stop import Stop
 from registry.worker.supervisor.claims import Claimant, Claims
@@ -41,6 +45,7 @@ class Worker:
             is_first_launch=place.launch == 0,
             is_restart=self.heartbeat.is_restart,
         )
+        self._limiters: dict[str, Limiter] = {}
         self.keys: dict[int, set[str]] = {}  # of each map's dict results
         self.loaded_map: int | None = None  # whose code the child has
         self.unexplained_deaths = 0
@@ -48,6 +53,14 @@ class Worker:
         self.longest_call = 0.0  # lately
         self.flush_jitter = random.uniform(0.7, 0.95)
         stop.limit(self.resources.get("walltime"))
+
+    def limiter_for(self, submission: Submission, concurrency: int) -> Limiter:
+        """With no limits, the workers of a submission still pause together."""
+        limits = submission.options.limits or Limits(submission.crew)
+        if limits.id not in self._limiters:
+            update = Ledger(self.store.files, limits.id).update
+            self._limiters[limits.id] = Limiter(limits, random_name(), update, concurrency, time.monotonic())
+        return self._limiters[limits.id]
 
     def level(self, ladder: str) -> int:
         return self.claimant.resource_levels.get(ladder, 0)
@@ -62,6 +75,7 @@ class Worker:
         limit = memory and memory // self.resources.get("processes", 1)
         not_the_childs = ("resources", "crash_limit", "max_failures", "flush_interval", "lost_after", "launch_limit")
         options = replace(options, **{name: getattr(Options(), name) for name in not_the_childs})
+        options = replace(options, limits=options.limits and replace(options.limits, id=""))
         can_climb = self.can_climb("memory") and not options.run_once
         return Setup(self.store.files.url, self.store.id, map_plan.version, options, limit, can_climb)
 

@@ -138,7 +138,7 @@ def _for_dicts(width: int) -> tuple[str, str]:
 class SingleCalls(CallMaker):
     def __init__(self, function: Function, surroundings: Surroundings) -> None:
         super().__init__(function, surroundings)
-        self._arguments = _Arguments(self._files, function.version)
+        self._arguments = Arguments(self._files, function.version)
         self._streams = seeding.Streams()
         if function.version.seed is not None:
             self._streams.install()
@@ -191,12 +191,12 @@ class SingleCalls(CallMaker):
 
     @classmethod
     def prepare_one(cls, function: Function, files: Files, table: pa.Table) -> Callable[[], Any]:
-        arguments = _Arguments(files, function.version)
+        arguments = Arguments(files, function.version)
         arguments.load(table)
         return partial(function.call, [column[0] for column in arguments.slice(0, 1)])
 
 
-class _Arguments:
+class Arguments:
     """The Python values of a table of jobs, a column for each argument."""
 
     def __init__(self, files: Files, version: Version) -> None:

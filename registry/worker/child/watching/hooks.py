@@ -20,6 +20,7 @@ class Use(Enum):
     LOAD = auto()  # a read that serves all later calls
     WRITE = auto()
     APPEND = auto()
+    NAMED = auto()  # by an argument, so a reader that we don't know may be given it
     EITHER = auto()  # only a look afterwards tells whether it was read or written
 
 

@@ -10,6 +10,7 @@ import stat
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -34,6 +35,7 @@ MOST_FILES = 10_000  # of one call
 WHOLE_BURST = -1  # in place of a job's position
 
 _LONG_LISTING = 200  # names; a longer one is stored once for the process, and not with each job
+_UNSURE = (Use.EITHER, Use.NAMED)
 _LATELY = 1000  # of the files read, those that a library may still hold
 
 
@@ -75,11 +77,14 @@ class Watcher:
         self._places = Places(version.code["folder"], registry, self._ignored)
         self.position: Callable[[], int | None] = lambda: None
         self._is_loading = True
+        self.has_flights = False
+        self._unremembered: deque[bytes] = deque()
         self._touched: dict[int, dict[bytes, _Touch]] = {}  # by position, and then by name
         self._ran_at: dict[int, float] = {}  # when each of those calls first started a program
         self._loaded, self._read = _SharedList(), _SharedList()
         self._inputs = BoundedCache[bytes, tuple[tuple[int, int], bytes]](1 << 16)  # how each looked, and its entry
         self._listed_once: set[bytes] = set()
+        self._only_named: set[bytes] = set()  # entries of the last calls, for files that none was seen to open
         self._written: set[bytes] = set()
         self._busy: set[int] = set()  # threads in which we are opening files ourselves
         self._path_arguments: PathArguments | None = None
@@ -99,12 +104,14 @@ class Watcher:
         self._is_loading = False
 
     def load(self, table: pa.Table, get: Callable[[str], Any]) -> None:
-        self._path_arguments = PathArguments(table, get) or None
+        has_objects = any(name.endswith("-pickle") for name in table.column_names)
+        is_all_seen = self._version.code.get("plain") and not has_objects
+        self._path_arguments = None if is_all_seen else PathArguments(table, get) or None
 
     def before_calls(self, start: int, count: int) -> None:
         if self._path_arguments:
             for position, path in self._path_arguments.paths(start, count):
-                self._use(position, path, Use.EITHER)
+                self._use(position, path, Use.NAMED)
 
     # What the hooks tell.
 
@@ -142,11 +149,13 @@ class Watcher:
                 stacklevel=1,
             )
         elif use is Use.READ:
-            if earlier is None or (earlier.use is Use.EITHER and _looks(earlier.before) == _looks(self._stat(name))):
-                touched[name] = _Touch(use, None, self._input(name))
+            if earlier is None or (earlier.use in _UNSURE and _looks(earlier.before) == _looks(self._stat(name))):
+                touched[name] = _Touch(use, None, entry := self._input(name))
+                if self.has_flights:
+                    self._unremembered.append(entry)
         elif earlier is None or earlier.use is Use.READ:
             touched[name] = _Touch(use, self._stat(name))
-        elif earlier.use is Use.EITHER and use is not Use.EITHER:
+        elif earlier.use in _UNSURE and use is not Use.NAMED:
             touched[name] = earlier._replace(use=use)
 
     def listed(self, pattern: bytes) -> None:
@@ -198,12 +207,15 @@ class Watcher:
 
     def note_one(self, unsent: UnsentOutcomes, first: int, position: int) -> None:
         """As `note`, for a call that has ended while others go on."""
-        others = {at: touched for at, touched in self._touched.items() if at not in (position, WHOLE_BURST)}
-        for touched in others.values():
-            self._remember([each.entry for each in list(touched.values()) if each.entry])
-        with self._unheard():
-            self._note_own(unsent, first, position, 1, [], {position: self._settled(position)})
-            self._remember(self._settled(WHOLE_BURST))
+        if self._touched:
+            with self._unheard():
+                own, unowned = self._settled(position), self._settled(WHOLE_BURST)
+                # What a call in flight has read, it may have cached already.
+                while self._unremembered:
+                    self._remember([self._unremembered.popleft()])
+                self._note_own(unsent, first, position, 1, unowned, {position: own})
+        elif self._read.entries:
+            unsent.note(entries.CACHED, first, 1, self._read.share())
         if self._loaded.entries:
             unsent.note(entries.LOADED, first, 1, self._loaded.share())
         unsent.stretches += (*self._loaded.unsent(), *self._read.unsent())
@@ -217,7 +229,11 @@ class Watcher:
         common: list[bytes],
         own: dict[int, list[bytes]],
     ) -> None:
-        keeps = bool(self._read.entries or jobs > 1) and any([common, *own.values()]) and self._keeping.look()
+        keeps = (
+            bool(self._read.entries or jobs > 1 or self._only_named)
+            and any([common, *own.values()])
+            and self._keeping.look()
+        )
         bounds = sorted({start, start + jobs, *(edge for at in own for edge in (at, at + 1) if edge < start + jobs)})
         for at, end in pairwise(bounds):
             used = (*common, *own.get(at, ()))
@@ -225,7 +241,8 @@ class Watcher:
                 unsent.note(entries.CACHED, first + at - start, end - at, self._read.share())
             if used:
                 unsent.note(entries.OWN, first + at - start, end - at, used, sum(map(len, used)))
-                self._remember(used)
+                self._remember(used if keeps else (entry for entry in used if entry not in self._only_named))
+        self._only_named.clear()
         if not jobs:  # the calls count for nothing, but may have filled a cache
             self._remember([*common, *(entry for each in own.values() for entry in each)])
 
@@ -246,8 +263,11 @@ class Watcher:
         facts = self._stat(name)
         if facts is None:
             return file_entry(DELETED, 0, 0, b"", name) if touch.before else b""
-        if touch.use is Use.EITHER and _looks(facts) == _looks(touch.before):
-            return self._input(name)
+        if touch.use in _UNSURE and _looks(facts) == _looks(touch.before):
+            entry = self._input(name)
+            if touch.use is Use.NAMED:
+                self._only_named.add(entry)
+            return entry
         self._written.add(name)
         path = self._path(name)
         if touch.use is Use.APPEND or _is_still_open(path):

@@ -10,15 +10,18 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from registry.base.errors import ChangedError, fit_to_show, suggest
 from registry.base.terminal import harmless
 from registry.base.units import show_count, show_seconds
+from registry.define.change import Change
 from registry.define.versions import differences
+from registry.store.format import layout
 from registry.store.format.commits import MapCommit
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.maps import GroupIndex, Map, Version
+from registry.store.format.needed import paths_of
 from registry.store.format.result_files import ResultFile, jobs_of, result_files_within
 from registry.store.format.shelves import Basis, Kept, Revived, Shelf
 from registry.store.format.state import State
@@ -33,13 +36,6 @@ C = TypeVar("C", bound=MapCommit)
 
 ON_CHANGE = ("error", "keep", "rerun")
 _MOST_NAMED = 4
-
-
-class Change(NamedTuple):
-    what: str  # as in "the file 'a.csv'"
-    jobs: IdSet  # that it reaches
-    is_forced: bool = False  # they run again whatever `on_change` is, since the pipeline itself made it
-    is_known: bool = False  # an earlier `map` found it already, so jobs that are kept were kept through it
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,13 @@ def settle(commit: C, store: Store, snapshot: Snapshot, policy: Policy) -> Settl
     """`commit` has the map's new code and rows. It gains what becomes of the old results, or this raises."""
     if commit.map not in snapshot.state.maps:
         return Settled(commit, [])
-    return _Settling(commit, store, snapshot, policy).settled()
+    try:
+        return _Settling(commit, store, snapshot, policy).settled()
+    except ChangedError:  # a refusal leaves nothing behind
+        for path in set(commit.new_paths()).difference(paths_of(snapshot.state)):
+            if path.startswith(layout.jobs(commit.map)):
+                store.files.delete(path)
+        raise
 
 
 def check_code(snapshot: Snapshot, map_: Map, version: Version, functions: dict[str, str], on_change: str) -> None:
@@ -322,5 +324,6 @@ def _reach(changes: Iterable[Change]) -> IdSet:
 
 def _in_words(changes: Sequence[Change], jobs: IdSet) -> str:
     named = list(dict.fromkeys(change.what for change in changes if change.jobs & jobs))
+    named = [what for what in named if what.replace("the file", "the tracked file", 1) not in set(named) - {what}]
     more = f"; and {len(named) - _MOST_NAMED:,} more" if len(named) > _MOST_NAMED else ""
     return "; ".join(named[:_MOST_NAMED]) + more
