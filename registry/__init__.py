@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 if sys.platform == "win32":  # or the first missing POSIX call would show as "cannot import name"
     raise ImportError("batch-registry does not run on Windows, because its workers need fork. Use it inside WSL.")
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 
 sys.meta_path.append(MovedModules())
 

@@ -1,5 +1,6 @@
 """What a worker calls for an executor, when that is not simply the user's function. Frozen code holds these by name."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -46,3 +47,22 @@ def inside_parallel() -> AbstractContextManager[Any]:
 
     config: AbstractContextManager[Any] = parallel_config(backend=ThreadingBackend(nesting_level=1))
     return config
+
+
+class Initialized:
+    """Calls an executor's `initializer` before the first call that a process makes. Stored code names this class."""
+
+    def __init__(self, target: Callable[..., Any], initializer: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.target, self.initializer, self.arguments = target, initializer, arguments
+
+    def __call__(self, *values: Any) -> Any:
+        if id(self) not in _initialized:
+            with _initializing:
+                if id(self) not in _initialized:
+                    self.initializer(*self.arguments)
+                    _initialized.add(id(self))
+        return self.target(*values)
+
+
+_initialized: set[int] = set()
+_initializing = threading.Lock()  # calls may be in flight on threads

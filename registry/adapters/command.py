@@ -98,13 +98,18 @@ class Command:
         self._check_unchanged()
         for name in {placeholder.name for placeholder in self._placeholders}.intersection(JOB_FIELDS):
             values[name] = _job_field(name)
-        given = (to_word(each.name, values[each.name], each.format) for each in self._placeholders)
+        given = [_words_of(each, values[each.name]) for each in self._placeholders]
         if self._shell:
-            parameters = list(given)
-            templates.check_for_arithmetic(self._text, self._placeholders, parameters)
-            words = [*self._words, self.__name__, *parameters]
+            parameters, items = [], list[str]()
+            for placeholder, own in zip(self._placeholders, given, strict=True):
+                parameters.append(f"{len(given) + len(items) + 1}:{len(own)}" if placeholder.is_list else own[0])
+                items += own if placeholder.is_list else ()
+            templates.check_for_arithmetic(self._text, self._placeholders, parameters + items)
+            words = [*self._words, self.__name__, *parameters, *items]
         else:
-            words = [templates.fill(word, given) if SLOT in word else word for word in self._words]
+            rest, words = iter(given), []
+            for word in self._words:
+                words += next(rest) if word == SLOT else [templates.fill(word, (each[0] for each in rest))]
         return run_program(self.__name__, words, as_json=self._parse == "json")
 
     def _check_syntax(self) -> None:
@@ -152,6 +157,14 @@ class _Parameter(inspect.Parameter):
     @property
     def name(self) -> str:
         return self._any_name
+
+
+def _words_of(placeholder: templates.Placeholder, value: Any) -> list[str]:
+    name, part = placeholder.name, templates.PATH_PARTS[placeholder.part]
+    items = value.tolist() if hasattr(value, "tolist") and placeholder.is_list else value
+    if placeholder.is_list and not isinstance(items, list | tuple):
+        raise TypeError(f"{{{name}*}} takes a list, not {value!r:.60}. For one word, write {{{name}}}.")
+    return [part(to_word(name, item, placeholder.format)) for item in (items if placeholder.is_list else [value])]
 
 
 def _job_field(name: str) -> Any:

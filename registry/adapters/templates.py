@@ -4,9 +4,10 @@ import os
 import re
 import shlex
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import PurePath
 
 SLOT = "\0"  # stands for a placeholder while the text is taken apart, as no command can hold it
 JOB_FIELDS = ("job_id", "job_dir", "job_seed")
@@ -45,11 +46,27 @@ _ARITHMETIC = re.compile(
 _FOR_DIGITS = ("inside arithmetic", "inside a ${...}")
 _DIGITS_ADVICE = "For arithmetic, write a whole number as {n:d}, as in $(( {n:d} + 1 ))."
 
+_NAMED_PARTS: dict[str, Callable[[str], str]] = {
+    "name": lambda path: PurePath(path).name,
+    "stem": lambda path: PurePath(path).stem,
+    "suffix": lambda path: PurePath(path).suffix,
+    "parent": lambda path: str(PurePath(path).parent),
+}
+_GNU_PARTS: dict[str, Callable[[str], str]] = {
+    ".": lambda path: os.path.splitext(path)[0],
+    "/": _NAMED_PARTS["name"],
+    "//": lambda path: os.path.dirname(path.rstrip("/") or path) or ".",
+    "/.": _NAMED_PARTS["stem"],
+}
+PATH_PARTS = {"": str, **_NAMED_PARTS, **_GNU_PARTS}
+
 
 @dataclass(frozen=True)
 class Placeholder:
     name: str
     format: str
+    part: str = ""  # of a path: a key of PATH_PARTS
+    is_list: bool = False  # each item is a word
 
     @property
     def is_digits(self) -> bool:
@@ -69,12 +86,28 @@ def split_placeholders(template: str) -> tuple[str, list[Placeholder]]:
         text += literal
         if name is None:
             continue
-        if conversion or "{" in (spec or "") or (name and not name.isidentifier()):
-            raise ValueError(f"{{{name}}} in {template!r} is no placeholder such as {{}} or {{path}}. {_BRACES}")
+        written, is_list = name, name.endswith("*")
+        name, dot, part = ("", "", name) if name in _GNU_PARTS else name.removesuffix("*").partition(".")
+        if (
+            conversion
+            or "{" in (spec or "")
+            or (name and not name.isidentifier())
+            or (dot and part not in _NAMED_PARTS)
+        ):
+            raise ValueError(
+                f"{{{written}}} in {template!r} is no placeholder such as {{}}, {{path}}, {{path.stem}} or {{files*}}. "
+                + _BRACES
+            )
         if name.lower().startswith("job_") and name not in JOB_FIELDS:
             raise ValueError(f"There is no {{{name}}}. A job has {{job_id}}, {{job_dir}} and {{job_seed}}.")
         text += SLOT
-        placeholders.append(Placeholder(name or "input", spec or ""))
+        placeholders.append(Placeholder(name or "input", spec or "", part, is_list))
+    for placeholder, found in zip(placeholders, re.finditer(SLOT, text), strict=True):
+        before, after = text[: found.start()][-1:], text[found.end() :][:1]
+        if placeholder.is_list and (before.strip() or after.strip(" \t\n;|&)<>")):
+            raise ValueError(
+                f"{{{placeholder.name}*}} makes a word of each item, so it must stand alone, between spaces."
+            )
     return text, placeholders
 
 
@@ -102,18 +135,23 @@ def shell_script(text: str, placeholders: Sequence[Placeholder]) -> str:
             f"That includes `let`, an array's index and comparing numbers in [[ ]]. {_DIGITS_ADVICE}"
         )
     # Copied at once, because a function, `shift` and `set --` each change what $1 means.
-    numbers = range(1, len(placeholders) + 1)
-    copies = "".join(f'_batchreg_{number}="${{{number}}}"; ' for number in numbers)
-    variables = (f"${{_batchreg_{number}}}" for number in numbers)
-    uses = (variable if place else f'"{variable}"' for variable, place in zip(variables, places, strict=True))
-    return copies + fill(text, uses)
+    copies, uses = "", []
+    for number, (placeholder, place) in enumerate(zip(placeholders, places, strict=True), 1):
+        variable = f"_batchreg_{number}"
+        if placeholder.is_list:  # its parameter says where among the others its items are, as START:COUNT
+            copies += f'{variable}=("${{@:${{{number}%:*}}:${{{number}#*:}}}}"); '
+            uses.append(f'"${{{variable}[@]}}"')
+        else:
+            copies += f'{variable}="${{{number}}}"; '
+            uses.append(f"${{{variable}}}" if place else f'"${{{variable}}}"')
+    return copies + fill(text, iter(uses))
 
 
 def check_for_arithmetic(text: str, placeholders: Sequence[Placeholder], words: Sequence[str]) -> None:
     """A variable can carry any value into arithmetic, where bash runs a command in what looks like an array's index."""
     if not _ARITHMETIC.search(text):
         return
-    for placeholder, word in zip(placeholders, words, strict=True):
+    for placeholder, word in zip(placeholders, words, strict=False):
         if placeholder.is_digits and not word:
             raise TypeError(f"{{{placeholder.name}:d}} is None, and arithmetic needs a whole number.")
     joined = "".join(words)

@@ -23,6 +23,7 @@ _FROM_MAP = ("name", "seed", "track", "on_change", "ignore")
 @click.option("--shell", is_flag=True, help="Run the template with bash, for pipes and redirection.")
 @click.option("--parse", type=click.Choice(["json"]), help="Read what the program prints, so that it gives columns.")
 @click.option("-0", "--null", is_flag=True, help="The inputs end with NUL, as from `find -print0`.")
+@click.option("-j", "--jobs", "at_once", metavar="N", type=int, help="Another name for --workers.")
 @click.option("--no-wait", is_flag=True, help="Return once the jobs are submitted.")
 @submit_options
 @click.option("--dry-run", is_flag=True, help="Define the jobs, print the job script, and submit nothing.")
@@ -34,6 +35,7 @@ def run(
     shell: bool,
     parse: Literal["json"] | None,
     null: bool,
+    at_once: int | None,
     no_wait: bool,
     dry_run: bool,
     as_json: bool,
@@ -58,6 +60,10 @@ def run(
     from registry.dispatch.submit.request import make_request
 
     name, seed, track, on_change, ignore = (options.pop(key) for key in _FROM_MAP)
+    if at_once is not None:
+        if options["workers"] is not None or at_once < 1:
+            raise click.UsageError("-j takes a number of workers from 1, in place of --workers.")
+        options["workers"] = at_once
     function, config = command(template, shell=shell, parse=parse), load_config()
     request = make_request(config, options)
     if parameters and null:

@@ -76,7 +76,11 @@ class MapCall:
         self.signature = Signature.of(fn, list(const))
         self.name, self.on_change, self._repeats = checked_name(fn, name), settling.chosen(on_change), repeats
         self.groups = args[0] if len(args) == 1 and isinstance(args[0], Groups) else None
-        call, self.sources = ("group", []) if self.groups else read_arguments(args, fn, self.signature)
+        self.is_summary = not args and any(isinstance(value, Query) for value in const.values())  # and so one job
+        if self.groups or self.is_summary:
+            call, self.sources = "group" if self.groups else "keyword", list[ArgumentSource]()
+        else:
+            call, self.sources = read_arguments(args, fn, self.signature)
         ignored = _checked_ignore(ignore, self.sources, self.signature) if repeats is None else list(ignore or ())
         if call == "keyword":
             self.sources = [without_columns(each, set(ignored) - set(self.signature.keywords)) for each in self.sources]
@@ -86,7 +90,8 @@ class MapCall:
         # An empty `rows` has no keys to go by.
         self._is_nameless = any(not source.names and source.length == 0 for source in self.sources)
         if not self._is_nameless and (names or not is_open):
-            check_names(names)
+            if not self.is_summary:
+                check_names(names)
             self.signature.check(call, names, is_open=is_open)
         check_size(math.prod(1 if source.length is None else source.length for source in self.sources))
         tracked = _checked_track(track, None if is_open or self._is_nameless else [*names, *const])

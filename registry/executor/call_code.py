@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from registry.adapters.callers import Caller, with_cells
+from registry.adapters.callers import Caller, Initialized, with_cells
 from registry.base.caches import BoundedCache
 from registry.executor.call_values import Keyed, StoredOnce, is_plain
 from registry.freezing.describe import origins
@@ -30,6 +30,8 @@ from registry.inputs.signature import Signature, function_name, is_async
 from registry.store.store import Store
 
 Around = Callable[[], AbstractContextManager[Any]]
+
+Initializer = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _MOST_CODES = 256
 _MOST_FORMULAS = 100  # items of an argument that is searched for them
@@ -147,11 +149,18 @@ class _Freezing:
     """One shape of call, frozen, with what tells that it must be frozen again."""
 
     def __init__(
-        self, call: SplitCall, moment: Moment, formulas: frozenset[str], objects: StoredOnce, store: Store
+        self,
+        call: SplitCall,
+        moment: Moment,
+        formulas: frozenset[str],
+        objects: StoredOnce,
+        store: Store,
+        initializer: Initializer | None,
     ) -> None:
         self.formulas = formulas
         self._function = call.function  # keeps the ids in the key taken
-        frozen = freeze(_target(call), {}, formulas, exactly=True)
+        target = Initialized(_target(call), *initializer) if initializer else _target(call)
+        frozen = freeze(target, {}, formulas, exactly=True)
         frozen = frozen.as_async() if is_async(call.function) else frozen
         self._modules = frozen.module_names
         self._variables = frozen.outside.variable_values()
@@ -203,8 +212,8 @@ class _Freezing:
 class Codes:
     """Freezes again only when something that the code leads to has changed."""
 
-    def __init__(self, objects: StoredOnce, store: Store) -> None:
-        self._objects, self._store = objects, store
+    def __init__(self, objects: StoredOnce, store: Store, initializer: Initializer | None) -> None:
+        self._objects, self._store, self._initializer = objects, store, initializer
         self._known = BoundedCache[Hashable, _Freezing](_MOST_CODES)
 
     def code_for(self, call: SplitCall, moment: Moment, period: object, values: Iterable[Any]) -> MapCode:
@@ -215,7 +224,7 @@ class Codes:
         if fresh := [text for value in values for text in _texts_in(value) if is_formula_or_query(text)]:
             formulas = _with_formulas(formulas, fresh, getattr(call.function, "__globals__", {}))
         if not known or known.formulas != formulas or known.is_stale(moment, period):
-            known = self._known[key] = _Freezing(call, moment, formulas, self._objects, self._store)
+            known = self._known[key] = _Freezing(call, moment, formulas, self._objects, self._store, self._initializer)
         return known.code
 
 

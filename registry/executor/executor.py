@@ -18,8 +18,9 @@ from typing import Any, Literal
 from registry.base import secrets
 from registry.base.config import load_config
 from registry.base.internals import before_threads_are_joined
+from registry.base.process import usable_cores
 from registry.dispatch.submit.request import make_request
-from registry.executor.call_code import Around, Codes, SplitCall, split_call
+from registry.executor.call_code import Around, Codes, Initializer, SplitCall, split_call
 from registry.executor.call_values import CallValues, StoredOnce, is_plain
 from registry.executor.receivers import ManyOutcomes, OneFuture
 from registry.executor.rounds import Calls, Rounds
@@ -49,10 +50,29 @@ before_threads_are_joined(_finish_at_exit)
 os.register_at_fork(after_in_child=_open.clear)
 
 
+def _workers(workers: int | None, options: dict[str, Any]) -> int | None:
+    """Takes their other names out of the options."""
+    names = [name for name in ("max_workers", "n_jobs") if name in options]
+    if len(names) + (workers is not None) > 1:
+        raise TypeError("Give one of workers, max_workers and n_jobs: they mean the same.")
+    count = options.pop(names[0]) if names else workers
+    if names == ["n_jobs"] and isinstance(count, int) and count < 0:  # as in joblib, -1 is all cores
+        return max(1, usable_cores() + 1 + count)
+    return count
+
+
+def _initializer(options: dict[str, Any]) -> Initializer | None:
+    function, arguments = options.pop("initializer", None), tuple(options.pop("initargs", ()))
+    if not callable(function) and (function is not None or arguments):
+        raise TypeError(f"initializer must be a function, which is called with initargs, not {function!r:.60}")
+    return (function, arguments) if function else None
+
+
 class RegistryExecutor(Executor):
     def __init__(self, driver: Driver, workers: int | None, submit_options: Mapping[str, Any]) -> None:
         store = driver.store
         options = {name: value for name, value in submit_options.items() if value is not None}
+        workers, initializer = _workers(workers, options), _initializer(options)
         if workers is None and options.get("concurrency", 1) != 1:
             workers = 1
         request = make_request(load_config(), {**options, "workers": workers})  # a wrong option is refused here
@@ -61,7 +81,7 @@ class RegistryExecutor(Executor):
         warm = WarmWorkers(driver, workers, options.pop("backend", None), options.pop("resources", None))
         self._max_workers = warm.slots  # other libraries read this from the standard executors
         objects = StoredOnce(store.objects)
-        self._codes, self._values = Codes(objects, store), CallValues(objects)
+        self._codes, self._values = Codes(objects, store, initializer), CallValues(objects)
         self._lock = threading.RLock()  # for those two
         self._is_shut_down = False
         self._rounds = Rounds(driver, warm, options)

@@ -15,7 +15,7 @@ from registry.store.format.stages import Recipe
 from registry.store.store import Store
 
 _ONLY_MAPS = "A stage's query may read only maps, or nothing could tell when the stage is stale."
-_MAKE_A_MAP = "Make the file a tracked map, as in reg.map(read, [path], track='path', name='names'), and read that."
+_MAKE_A_MAP = "Read the file in a map, as in reg.map(read, [path], name='names'), and read that."
 _COMPUTE_IT = "Compute that in the function, with seed= if it is random."
 _PURE_TABLES = {"range", "generate_series", "unnest", "repeat", "repeat_row", "json_each", "json_tree"}
 # DuckDB may call these consistent, and they are: within one process, or one day.

@@ -16,9 +16,10 @@ from registry.define.extending import with_rows
 from registry.define.mapping import MapCall
 from registry.define.settling import Policy, tell
 from registry.inputs.stage_query import Query
+from registry.store.arguments import REPEAT
 from registry.store.format.commits import StageCommit
 from registry.store.format.documents import build, to_json
-from registry.store.format.maps import Map
+from registry.store.format.maps import Axis, Map
 from registry.store.format.stages import Recipe, StageAxis, StoredQuery
 from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
@@ -33,6 +34,8 @@ def define_stage(call: MapCall, store: Store, config: Config) -> tuple[Recipe, S
     before = store.snapshot()
     with call.begin_rows(store, config, before) as rows:
         axes = []
+        if call.is_summary:
+            rows.add_axis(Axis(1, (REPEAT,)), b"no arguments")
         if call.groups and isinstance(call.groups.source, Query):
             axes.append(StageAxis(_resolved(call.groups.source, before.state)))
         for source in call.sources:

@@ -127,7 +127,7 @@ def take_rows(store: Store, config: Config, snapshot: Snapshot, ready: StageStat
         for axis in recipe.axes:
             own = _add_axis(rows, answerer, axis, recipe, map_)
             names = None if names is None or own is None else [*names, *own]
-        if names is not None:
+        if names is not None and (names or not recipe.rows):
             _check_names(names, recipe, map_.versions[map_.version])
         taken = Taken(ready.read, recipe.rows or Input(IdSet()), const)
         given = map_.versions[map_.version].arguments if names is None else tuple(names)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from registry.base.errors import suggest
 from registry.base.terminal import printable, table_html, table_text
-from registry.base.units import show_count
+from registry.base.units import show_count, to_count
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -78,8 +78,14 @@ class Table:
             raise KeyError(f"There is no column {column!r}. {suggest(column, self.columns)}")
         return self._values(self._names.index(column))
 
-    def __iter__(self) -> Iterator[Any]:
-        raise TypeError("Say what to iterate over: table.to_pylist() for the rows, or table['name'] for a column.")
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """A dict for each row, which is also how `pandas.DataFrame(table)` reads it."""
+        return iter(self.to_pylist())
+
+    def head(self, n: int = 5) -> "Table":
+        """The first `n` rows."""
+        n = to_count(n, "n", minimum=0)
+        return Table._exact(self._table[:n], {name: values[:n] for name, values in self._exact_values.items()})
 
     def item(self) -> Any:
         """The only value of a table with one row and one column."""

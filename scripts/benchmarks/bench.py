@@ -37,16 +37,16 @@ class Bench:
         """The median of each timer's seconds. They take turns, so that a noisy machine slows all alike."""
         return [median(times) for times in zip(*([timer() for timer in timers] for _ in range(self.runs)), strict=True)]
 
-    def timer(self, source, name="program", *, release_one=False, keep=True):
+    def timer(self, source, name="program", *, earlier=False, keep=True):
         """Times a whole program, in a fresh folder each time. `latest[name]` is the last of those folders."""
 
         def seconds():
-            cost = measure(source, self.fresh(name), release_one=release_one)
+            cost = measure(source, self.fresh(name), earlier=earlier)
             if not keep:  # it would fill the disk
                 shutil.rmtree(self.latest[name], ignore_errors=True)
             return cost.seconds
 
         return seconds
 
-    def beside_release_one(self, label, source, target=None):
-        compared(label, *self.in_turn(self.timer(source), self.timer(source, release_one=True)), target)
+    def beside_earlier(self, label, source, target=None):
+        compared(label, *self.in_turn(self.timer(source), self.timer(source, earlier=True)), target)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-RELEASE_ONE = "a1ebca4"
+EARLIER = "5b3cb2d"  # the last release
 
 
 class Cost(NamedTuple):
@@ -24,12 +24,12 @@ class Cost(NamedTuple):
     worker_memory: int  # of the largest process of any worker
 
 
-def measure(source, folder, *, memory=False, release_one=False, prelude=""):
+def measure(source, folder, *, memory=False, earlier=False, prelude=""):
     """Memory is sampled only on request, because sampling takes time from the two cores.
 
     Each Python process of the program runs `prelude` first.
     """
-    python = release_one_python() if release_one else sys.executable
+    python = earlier_python() if earlier else sys.executable
     folder.mkdir(exist_ok=True)
     (folder / "program.py").write_text(source)
     environment = {**os.environ, "BENCHMARK_FOLDER": str(folder)}
@@ -53,16 +53,16 @@ def measure(source, folder, *, memory=False, release_one=False, prelude=""):
     return Cost(seconds, done.stdout, peaks[False], peaks[True])
 
 
-def release_one_python():
-    """A Python that has release one, and this environment's other packages. It is made once, inside this one."""
-    home = Path(sys.prefix) / f"release-{RELEASE_ONE}"
+def earlier_python():
+    """A Python that has the last release, and this environment's other packages. It is made once, inside this one."""
+    home = Path(sys.prefix) / f"release-{EARLIER}"
     python = home / "bin" / "python"
     link = Path(sysconfig.get_path("purelib", vars={"base": str(home)})) / "other-packages.pth"
     if not link.exists():
         venv.create(home, clear=True, symlinks=True)
         with tempfile.TemporaryDirectory() as folder:
             archive = f"{folder}/source.tar"
-            subprocess.run(["git", "archive", "-o", archive, RELEASE_ONE], cwd=Path(__file__).parents[2], check=True)
+            subprocess.run(["git", "archive", "-o", archive, EARLIER], cwd=Path(__file__).parents[2], check=True)
             pip = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check"]
             subprocess.run([*pip, "install", "--quiet", "--no-deps", archive], check=True)
         link.write_text(sysconfig.get_path("purelib"))

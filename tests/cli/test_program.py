@@ -12,8 +12,8 @@ from support import ROOT, run_python
 import registry
 from registry.cli import main
 
-COMMANDS = "run map submit work wait status cancel reset remove rename query export errors log report sync clean verify copy merge"
-COMMANDS = [*COMMANDS.split(), "doctor"]
+COMMANDS = "run map submit work wait status cancel reset remove rename query export info errors log report"
+COMMANDS = [*COMMANDS.split(), "sync", "clean", "verify", "copy", "merge", "doctor"]
 
 
 def test_help_lists_the_commands_and_python_m_is_the_same_program(batchreg):

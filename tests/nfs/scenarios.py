@@ -34,6 +34,11 @@ CALLS = """
         gated(x)
         return table["v"].chunk(0).buffers()[1].to_pybytes().count(7)
 
+    def stamped(x):
+        with open(f"stamps-{os.uname().nodename}", "a") as file:
+            file.write(f"{x}\\n")
+        return x
+
     def greedy(x):
         time.sleep(0.02)
         return len(bytearray(b"x") * (1 << 30)) if x == 150 else x
@@ -111,6 +116,26 @@ def troubles():
     ]
     assert (works[1].wait(), len(fences(project))) == (0, 1)
     shell("host-up b")
+
+
+def shared_limit():
+    """Two hosts, one with a wrong clock, keep to one rate, and a cancel loses no call."""
+    project = Project(CALLS)
+    a = project.notebook("a")
+    a("jobs = Registry('r').map(stamped, range(400))")
+    a("jobs.submit(chunks=2, workers=0, limits={'calls': '4/s'}, concurrency=2)")
+    works = [project.work("b", skew=600), project.work("c")]
+    until(lambda: len(list(project.here.glob("stamps-*"))) == 2)
+
+    def made():
+        return sum(len(path.read_text().split()) for path in project.here.glob("stamps-*"))
+
+    began, before = time.monotonic(), made()
+    until(lambda: made() >= before + 40)
+    assert (made() - before) / (time.monotonic() - began) <= 4.8
+    a("jobs.cancel()")
+    assert [work.wait(60) for work in works] == [0, 0]
+    assert a("jobs.status().done") == made()
 
 
 def version_3():

@@ -7,6 +7,8 @@ import pytest
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("scenario", ["pipeline", "version_3", "memory_kill", "squashed_root", "troubles"])
+@pytest.mark.parametrize(
+    "scenario", ["pipeline", "shared_limit", "version_3", "memory_kill", "squashed_root", "troubles"]
+)
 def test_on_nfs(nfs, scenario):
     nfs.run("run", "server", sys.executable, "-B", Path(__file__).with_name("scenarios.py"), scenario)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from registry.values.names import MOST_FIELDS
+
 CLASS = "__class__"
 DIGEST = "__digest__"  # tells apart values that differ, though their fields do not
 
@@ -31,6 +33,9 @@ def members_of(value: Any) -> Mapping[Any, Any] | None:
         }
     if isinstance(value, Mapping):
         return value
+    if kind.__name__ == "Series" and kind.__module__.startswith("pandas"):
+        is_labelled = len(value) <= MOST_FIELDS and value.index.is_unique and set(map(type, value.index)) == {str}
+        return dict(zip(value.index, value.tolist(), strict=True)) if is_labelled else None
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return dict(zip(kind._fields, value, strict=True))
     if hasattr(kind, "__dataclass_fields__"):

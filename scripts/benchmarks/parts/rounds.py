@@ -36,12 +36,12 @@ def rounds(bench, count, workers, **options):
 
 
 def run(bench):
-    cold, _ = rounds(bench, 21, "contextlib.nullcontext()", release_one=True)
+    cold, _ = rounds(bench, 21, "contextlib.nullcontext()")
     warm, (early_size, late_size) = rounds(bench, 1000, "reg.workers(2)")
     before, first, last = median(cold[1:]), median(warm[1:21]), median(warm[-20:])
     table("rounds of four calls", "measured", "compared with", "ratio", "target")
     for label, ours, other, unit, target in [
-        ("rounds 2 to 21 on two warm workers; in release one", 1000 * first, 1000 * before, "ms", 1 / 6),
+        ("rounds 2 to 21 on two warm workers; on new ones", 1000 * first, 1000 * before, "ms", 1 / 6),
         ("rounds 981 to 1,000; rounds 2 to 21", 1000 * last, 1000 * first, "ms", 2),
         ("files after 1,000 rounds; after 100", late_size[0], early_size[0], "files", 10),
         ("bytes after 1,000 rounds; after 100", late_size[1] / 1024, early_size[1] / 1024, "KB", 10),

@@ -25,9 +25,9 @@ Registry("store").map(lambda x: 2 * x, range(1_500_000)).submit(chunks={CHUNKS},
 """
 
 
-def per_short_chunk(bench, *, release_one):
+def per_short_chunk(bench):
     folder = bench.fresh("short")
-    measure(SHORT_CHUNKS, folder, release_one=release_one, prelude=COUNTER)
+    measure(SHORT_CHUNKS, folder, prelude=COUNTER)
     return [(folder / f"store.{who}").stat().st_size / CHUNKS for who in ("workers", "driver")]
 
 
@@ -35,9 +35,8 @@ def run(bench):
     from store_load import simulate
 
     table(f"operations for each of {CHUNKS} short chunks", "by workers", "by the driver", "target")
-    ours, earlier = (per_short_chunk(bench, release_one=each) for each in (False, True))
+    ours = per_short_chunk(bench)
     row("batch-registry", *(f"{count:.1f}" for count in ours), "5" if sum(ours) <= 5 else "5, **missed**")
-    row("release one", *(f"{count:.1f}" for count in earlier), "")
     rates = ("all, a second, while busy", "in the last minute, 9 of 10 idle")
     table("workers", "each, at its start", *rates, "each, from its last call on", "target")
     for workers in (300, 10_000):
