@@ -43,7 +43,7 @@ class Origin:
             from registry.define.seen import SeenFiles
 
             result_files = result_files_within(snapshot.files_with_results_of(late), late)
-            for change in SeenFiles(self._store, snapshot, map_, NO_IDS).changes(result_files):
+            for change in SeenFiles(self._store, snapshot, map_, jobs).changes(result_files, outputs=False):
                 raise ChangedError(
                     f"Some jobs of map {map_.name!r} were running when {change.what} changed. Run the `map` again."
                 )

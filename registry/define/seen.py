@@ -65,7 +65,9 @@ class SeenFiles:
         self._prefix = b"" if self._folder == os.getcwdb() else os.path.join(self._folder, b"")
         self._found: dict[bytes, Found] = {}
 
-    def changes(self, result_files: Sequence[ResultFile], *, are_set_aside: bool = False) -> list[Change]:
+    def changes(
+        self, result_files: Sequence[ResultFile], *, are_set_aside: bool = False, outputs: bool = True
+    ) -> list[Change]:
         stretches = [self._stretch(name) for name in dict.fromkeys(n for each in result_files for n in each.stretches)]
         shared = set(self._suspects(list({entry for stretch in stretches for entry in stretch.entries})))
         own: set[bytes] = set()
@@ -87,7 +89,9 @@ class SeenFiles:
         changes = []
         for verdict, (of_jobs, of_lists) in groups.items():
             jobs = self._having(result_files, of_jobs) | self._sharing(result_files, stretches, set(of_lists))
-            if jobs := jobs & self._mapped if verdict.kind == WRITTEN and not are_set_aside else jobs:
+            if verdict.kind == WRITTEN and not are_set_aside:
+                jobs &= self._mapped if outputs else IdSet()
+            if jobs:
                 changes.append(Change(self._in_words([*of_jobs, *of_lists]), jobs, *verdict[1:]))
         return changes
 
@@ -159,12 +163,22 @@ class SeenFiles:
         return self._writes([*live, *(examined or ())], paths)
 
     def other_writes(self, paths: set[bytes]) -> dict[bytes, _Writes]:
-        """By the jobs that come after this map's: those of the stages below it, and of later maps."""
+        return self._writes([each for each in self._snapshot.result_files if each.map in self._later_maps], paths)
+
+    @cached_property
+    def may_be_writing(self) -> bool:
+        """Whether jobs are under way that could explain a changed output, once they have their records."""
+        state, pending = self._snapshot.state, self._snapshot.pending
+        return any(state.maps[number].jobs & pending for number in (self._map.number, *self._later_maps))
+
+    @cached_property
+    def _later_maps(self) -> set[int]:
+        """Those whose jobs come after this map's: the stages below it, and maps that were made later."""
         state, name = self._snapshot.state, self._map.name
         above = with_above(state, [name])
         later = {number for number, each in state.maps.items() if number > self._map.number and each.name not in above}
         later |= {state.map_named(each).number for each in state.stages if name in with_above(state, [each])[:-1]}
-        return self._writes([each for each in self._snapshot.result_files if each.map in later], paths)
+        return later
 
     def old_writes(self, paths: set[bytes]) -> dict[bytes, _Writes]:
         shelves = (shelf for shelf in self._snapshot.state.shelves if shelf.map >= self._map.number)
@@ -339,6 +353,8 @@ class _Judge:
             return None
         if entry.kind == WRITTEN and not self._are_set_aside:
             later = self._later.get(entry.path, _Writes())
+            if seen.may_be_writing and not is_forced:
+                return None
             if later.is_appended or now in later.left or (now == _GONE and now in own.left):
                 return None
         return _Verdict(entry.kind, is_forced, self._is_known(entry.path, now))

@@ -166,10 +166,11 @@ class Snapshot:
         calls = []
         for run in self.runs.values():
             left = run.unrecorded & self.pending
-            batched = [plan for plan in run.submission.map_plans if plan.version.batch > 1]
+            options, plans = run.submission.options, run.submission.map_plans
+            at_once = [(plan.jobs, max(plan.version.batch, options.concurrency_for(plan.version))) for plan in plans]
             for step in run.claimed:
                 if jobs := step.jobs & left:
-                    rows = next((plan.version.batch for plan in batched if jobs.start in plan.jobs), 1)
+                    rows = next((count for planned, count in at_once if count > 1 and jobs.start in planned), 1)
                     calls.append(jobs.slice(0, min(rows, len(jobs))))
         return IdSet.union(calls)
 

@@ -91,6 +91,8 @@ def runnable(files: Files, map_: Map) -> Version:
         raise RegistryError(
             f"The frozen code of map {map_.name!r} was damaged. Run its `map` call again to restore it."
         )
+    if map_.replacements:  # so that a warm worker starts a new child, which has nothing of the old data in a cache
+        version = replace(version, code=version.code | {"replaced": map_.replacements[-1].commit})
     if map_.shape != Shape():
         version = replace(version, shape=map_.shape)
     if version.code["root"] == files.url:

@@ -1,12 +1,13 @@
 """An edit destroys nothing, and an undo calls nothing."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from edits.study import called, calls, run, write
-from support import run_script, until
+from support import run_python, run_script, until, write_script
 
 from registry import ChangedError, Registry, current_job, grid, groups
 
@@ -161,3 +162,22 @@ def test_merge_revives_nothing_and_carries_what_results_were_made_from(reg):
     write("a.txt", 2)
     with pytest.raises(ChangedError, match=r"a\.txt"):
         reg.map(read, grid(path=["a.txt"]))
+
+
+def test_drivers_that_race_through_the_same_edits_call_each_job_once_for_each_code(reg):
+    script = write_script("""
+        import sys
+        from registry import Registry, grid
+        def f(x, factor, sd=1):
+            print(x, factor, sd, file=open("calls.log", "a"))
+            return x * factor * sd
+        rows = grid(x=range(3), **({"sd": [1, 2]} if sys.argv[2] == "more" else {}))
+        jobs = Registry("reg").map(f, rows, const={"factor": int(sys.argv[1])}, on_change="rerun")
+        print(sum(jobs.submit(workers=1).results()))
+    """)
+    with ThreadPoolExecutor(2) as threads:
+        for words, total in (("1 less", 3), ("2 less", 6), ("1 more", 9)):
+            both = [threads.submit(run_python, script, *words.split()) for _ in range(2)]
+            assert [int(each.result().stdout) for each in both] == [total] * 2
+    made = calls()
+    assert len(made) == len(set(made)) == 9

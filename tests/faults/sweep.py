@@ -197,6 +197,31 @@ def finish_between(action, target):
     return check
 
 
+def power(x, exponent=2, shift=0):
+    note(x)
+    return x**exponent + shift
+
+
+def run_power():
+    submit(registry().map(power, XS, const={"exponent": 2}))
+
+
+def edit():
+    """It ends as it began, but for a new argument and new names."""
+    reg = registry()
+    if "power" in reg:
+        reg.map(power, XS, const={"exponent": 3}, on_change="rerun")
+        reg.map(power, {"x": XS, "shift": [0] * len(XS)}, const={"exponent": 2}, on_change="rerun")
+    reg.rename("power", "renamed", arguments={"x": "base"})
+
+
+def finish_edits():
+    edit()
+    reg = registry()
+    reg.clean(older_than=0)
+    assert (list(reg.results()), reg.reduce("sum(base + shift)").item(), reg.verify().ok) == (ANSWER, sum(XS), True)
+
+
 def nothing():
     pass
 
@@ -212,6 +237,7 @@ PHASES = {
     "wait": (lambda: submit(define()), "driver", lambda: registry().wait(), finish),
     "leave-steward": (define, "driver", lambda: submit(registry(), unattended=True), finish_unattended),
     "steward": (define, "steward", lose_a_worker_unattended, finish_unattended),
+    "edit": (run_power, "driver", edit, finish_edits),
     "sync": (run_twice, "driver", sync, finish_tidying),
     "clean": (run_and_sync, "driver", clean, finish_tidying),
     "repair": (run_and_damage, "driver", repair, finish_repair),

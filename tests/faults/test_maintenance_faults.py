@@ -9,3 +9,7 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.mark.parametrize("phase", ["sync", "clean", "repair", "first-copy", "later-copy", "merge"])
 def test_maintenance_can_be_cut_short_anywhere(phase):
     assert sweep(phase, "death") >= 5
+
+
+def test_setting_aside_bringing_back_adding_an_argument_and_renaming_can_too():
+    assert sweep("edit", "death") >= 10

@@ -150,7 +150,7 @@ def version_3():
     inodes = {path.stat().st_ino for path in project.here.glob("r/objects/*")}
     a("reg.map(count_sevens, [0], const=const, name='again')")
     assert inodes <= {path.stat().st_ino for path in project.here.glob("r/objects/*")}
-    shell("sync; for group in /sys/fs/cgroup/c.*; do echo 300M >$group/memory.reclaim; done 2>/dev/null; true")
+    shell("for group in /sys/fs/cgroup/c.*; do echo 300M >$group/memory.reclaim; done 2>/dev/null; true")
     (project.here / "go").touch()
     await_gates(project, 3)
     a("jobs.cancel()")

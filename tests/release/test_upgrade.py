@@ -17,7 +17,7 @@ from support import ROOT, counts, run_python, until, worker_processes, write_scr
 
 from registry import Registry, RegistryError
 
-RELEASE_ONE = "a1ebca4"
+RELEASE_ONE, RELEASE_TWO = "a1ebca4", "5b3cb2d"
 
 STUDY = """
     import dataclasses, os, sys, time
@@ -58,13 +58,17 @@ SUBMIT = "reg.submit(chunks=2, workers=1, flush_interval=0)"
 
 @pytest.fixture(scope="session")
 def release_one(tmp_path_factory):
+    return installed(RELEASE_ONE, tmp_path_factory.mktemp("release-one"))
+
+
+def installed(commit, site):
     """A folder with its packages, as pip installs them."""
-    site = tmp_path_factory.mktemp("release-one")
-    command = ["git", "-C", ROOT, "archive", RELEASE_ONE, "registry", "backends"]
+    site.mkdir(exist_ok=True)
+    command = ["git", "-C", ROOT, "archive", commit, "registry", "backends"]
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:  # never a skip: nothing else tests the upgrade against the real release
         said = done.stderr.decode().strip()
-        pytest.fail(f"These tests need commit {RELEASE_ONE}. In a shallow clone, run `git fetch --unshallow`. {said}")
+        pytest.fail(f"These tests need commit {commit}. In a shallow clone, run `git fetch --unshallow`. {said}")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(site, filter="data")
     (site / "backends").rename(site / "registry_backends")
@@ -292,3 +296,29 @@ def test_a_feature_that_this_version_lacks_is_refused_by_name(name):
     Path("reg/log", name).write_bytes(b'{"crc32":"%08x","body":%s}\n' % (zlib.crc32(text), text))
     with pytest.raises(RegistryError, match=r"feature 'teleport'.*upgrade"):
         Registry("reg")
+
+
+EDITED = """
+    import random, sys
+    import numpy as np
+    from registry import Registry, grid
+
+    def draw(n, cfg, sd=1.0):
+        return float(np.sqrt(n)) + sd * random.random()
+
+    def mapped(*, seed=1, on_change="error", **more):
+        return Registry("reg").map(draw, grid(n=[1, 4], cfg=[{"a": 1, "b": 2}], **more), seed=seed, on_change=on_change)
+
+    print(eval(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("commit", [RELEASE_ONE, RELEASE_TWO])
+def test_an_earlier_releases_map_takes_edits_and_that_release_then_refuses_it(commit, tmp_path):
+    script, earlier = write_script(EDITED), {"PYTHONPATH": str(installed(commit, tmp_path / "site"))}
+    values = run_python(script, "list(mapped().submit(workers=1).results())", env=earlier).stdout
+    undone = "[mapped(seed=seed, on_change='rerun').status().done for seed in (1, 2, 1)]"
+    assert run_python(script, undone).stdout == "[2, 0, 2]\n"
+    extended = "(jobs := mapped(sd=[1.0])).where('n = 1').reset() or list(jobs.submit(workers=1).results())"
+    assert run_python(script, extended).stdout == values
+    assert "pgrade" in run_python(script, "len(Registry('reg'))", env=earlier, check=False).stderr

@@ -66,7 +66,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Limits:
-    id: str  # of the run's folder that holds their ledger. The submissions of one `submit` or executor share it.
+    # of the run's folder that holds their ledger. The submissions of one `submit` or executor share it.
+    id: str = field(compare=False)
     rates: dict[str, float] = field(default_factory=dict)  # for each second
     totals: dict[str, float] = field(default_factory=dict)
 

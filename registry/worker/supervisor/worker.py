@@ -75,7 +75,6 @@ class Worker:
         limit = memory and memory // self.resources.get("processes", 1)
         not_the_childs = ("resources", "crash_limit", "max_failures", "flush_interval", "lost_after", "launch_limit")
         options = replace(options, **{name: getattr(Options(), name) for name in not_the_childs})
-        options = replace(options, limits=options.limits and replace(options.limits, id=""))
         can_climb = self.can_climb("memory") and not options.run_once
         return Setup(self.store.files.url, self.store.id, map_plan.version, options, limit, can_climb)
 
