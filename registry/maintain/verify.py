@@ -185,7 +185,7 @@ def _advice(hit: list[Item], repair: bool, mended: bool) -> list[str]:
     if any(item.holds == Holds.TRACKING for item in hit):
         lines.append(
             "After the repair, the same `map` call takes the tracked files as they are then. "
-            "If one has changed since the last `map`, reset its jobs yourself."
+            "If one has changed since the last `map`, and no call was seen to read it, reset its jobs yourself."
         )
     if any(item.holds == Holds.ARGUMENTS for item in hit):
         lines.append(

@@ -27,6 +27,8 @@ _LOG_NAME = re.compile(r"(\d{8,})(\.checkpoint(?:\.\d+)?)?\.json")
 _FEWEST_COMMITS = 16  # between two checkpoints
 _MANY_COMMITS = 256  # more take long to read, however small they are
 _BYTES_PER_COMMIT = 512  # what checkpoints may then add to the log
+_INTERIM_COMMITS = 24  # a reader opens no more than these, while the state is quick to write
+_QUICK_TO_WRITE = 512 * 1024
 T = TypeVar("T")
 
 
@@ -53,8 +55,12 @@ def list_log(files: Files) -> LogListing:
 
 def write_checkpoint(files: Files, state: State) -> int:
     """Returns its size. Its name hides it from readers of an older format, so they can't skip the upgrade commit."""
-    ending = "json" if state.format == 1 else f"{state.format}.json"
-    return files.replace(f"{layout.LOG}/{state.number:08}.checkpoint.{ending}", document(state.compacted()))["size"]
+    return files.replace(_checkpoint_path(state.number, state.format), document(state.compacted()))["size"]
+
+
+def _checkpoint_path(number: int, format_: int) -> str:
+    ending = "json" if format_ == 1 else f"{format_}.json"
+    return f"{layout.LOG}/{number:08}.checkpoint.{ending}"
 
 
 class Checkpoints:
@@ -85,8 +91,16 @@ class Checkpoints:
         with suppress(StorageError, FileNotFoundError):
             if self._is_due(state):
                 self._catch_up(state)
-            if self._is_due(state):
+            if state.number % _INTERIM_COMMITS == 0:
+                self._write_interim(state)
+            elif self._is_due(state):
                 self._start_from(state.number, write_checkpoint(self._files, state))
+
+    def _write_interim(self, state: State) -> None:
+        """It takes the place of the last one, so it adds nothing to the log's growth."""
+        if self._size < _QUICK_TO_WRITE:
+            write_checkpoint(self._files, state)
+            self._files.delete(_checkpoint_path(state.number - _INTERIM_COMMITS, state.format))
 
     def _is_due(self, state: State) -> bool:
         commits = state.number - self._number
@@ -96,7 +110,8 @@ class Checkpoints:
     def _catch_up(self, state: State) -> None:
         """Another process may have written one."""
         checkpoints = list_log(self._files).checkpoints
-        newest = max((number for number in checkpoints if number <= state.number), default=0)
+        lasting = (number for number in checkpoints if number % _INTERIM_COMMITS)
+        newest = max((number for number in lasting if number <= state.number), default=0)
         if newest > self._number:
             self._start_from(newest, self._files.size(checkpoints[newest]))
 

@@ -73,6 +73,9 @@ def test_fields_warnings_and_tracked_files_outlast_upkeep(reg):
 
     next(Path("copy", item.path) for item in inventory(copy._store.snapshot()) if "input" in item.holds).unlink()
     assert "reset its jobs yourself" in str(copy.verify(repair=True))
+    with pytest.raises(ChangedError, match="'b'"):  # the calls' own record of what they read is whole
+        define(copy)
+    Path("b").write_text("xx")
     assert counts(define(copy).status()) == {"done": 4}
     assert copy.verify().ok
 

@@ -85,7 +85,7 @@ def test_a_stage_of_programs_follows_the_files_that_the_programs_above_wrote():
     Path("b").write_text("three\nrest")
     assert (study(), calls()) == (["ONE", "THREE"], ["b.first"])
     Path("a.first").write_text("edited by hand")
-    assert (study(), calls()) == (["EDITED BY HAND", "THREE"], ["a.first"])
+    assert (study(), calls()) == (["ONE", "THREE"], [])  # an output of the first map, which makes it again
 
 
 def test_a_jobs_folder_passes_a_file_to_the_next_stage():

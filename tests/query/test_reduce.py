@@ -314,6 +314,6 @@ def test_frames_keep_their_labels_and_wide_ones_their_rows(reg):
 
 
 def test_numpy_parameters_and_a_cursor_that_outlives_its_connection(reg):
-    reg.map(abs, range(5)).submit().wait()
+    reg.map(lambda x: x, range(5)).submit().wait()
     assert len(reg.where("x > ? AND ?", [np.int64(2), np.bool_(True)])) == 2
     assert reg.connect().cursor().execute("SELECT sum(result) FROM results").fetchall() == [(10,)]

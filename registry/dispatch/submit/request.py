@@ -44,11 +44,15 @@ class Request:
         usual = max(min(16 * slots, max(1000, 2 * slots)) if slots else 100 * self.options.processes, jobs // 10**6)
         return min(jobs, self.chunks or min(usual, MAX_CHUNKS))
 
-    def for_calls_in_flight(self, maps: int) -> "Request":
-        """One process does for many calls. It drains them at the end of each chunk, so it gets only one of a map."""
+    def for_calls_in_flight(self, maps: int, jobs: int, concurrency: int) -> "Request":
+        """One process does for many calls. Its flights run out at the end of each chunk, so chunks are long."""
         workers = self.workers if self.pool or "workers" in self.named else 1
-        chunks = self.chunks or (None if self.chunk_size else maps * (workers or 1) * self.options.processes)
-        return replace(self, workers=workers, chunks=chunks)
+        fewest = maps * (workers or 1) * self.options.processes
+        most = max(fewest, jobs // (20 * concurrency))
+        chunks = min(self.chunks_for(jobs), most) if self.chunks or self.chunk_size else fewest
+        if self.workers == 0:  # whoever starts the workers knows how many there will be
+            chunks = self.chunks_for(jobs) if self.chunks or self.chunk_size else most
+        return replace(self, workers=workers, chunks=chunks, chunk_size=None)
 
     def workers_for(self, chunks: int) -> int:
         wanted = chunks if self.workers is None else self.workers

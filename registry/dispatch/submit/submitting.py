@@ -157,8 +157,8 @@ def _submission(
 ) -> Submission:
     key = random_name()
     maps = [map_ for map_ in snapshot.state.maps.values() if map_.jobs & jobs]
-    if all(request.options.concurrency_for(map_.versions[map_.version]) > 1 for map_ in maps):
-        request = request.for_calls_in_flight(len(maps))
+    if (concurrency := min(request.options.concurrency_for(map_.versions[map_.version]) for map_ in maps)) > 1:
+        request = request.for_calls_in_flight(len(maps), len(jobs), concurrency)
     map_plans = tuple(plan(store.files, config, snapshot, jobs, request, (plan_files, key)))
     for version in (map_plan.version for map_plan in map_plans if request.workers != 0):
         variables.check_values(version.sources, version.ignored, "this process")

@@ -5,6 +5,7 @@ It reads no clock: each method is told the time.
 """
 
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -84,10 +85,13 @@ class Limiter:
             self._pauses, self._pause_seconds, self._next_turn = self._pauses + 1, seconds, now
         return is_new
 
-    def leave(self, now: float) -> None:
-        """It has no work for now. Calls that it never saw end are taken to have cost what was expected."""
+    def forget_in_flight(self, now: float) -> None:
+        """Calls that it will never see end are taken to have cost what was expected."""
         for call, costs in list(self._expected.items()):
             self.end(call, now, {name: cost for name, cost in costs.items() if cost}, got_through=False, is_done=False)
+
+    def leave(self, now: float) -> None:
+        """It has no work for now, so the others get its share."""
         if self._own.is_active:
             self._take_turn(now, is_active=False)
             self._next_turn = now
@@ -128,7 +132,9 @@ class Limiter:
         self._pace.share = 1 / self._members
         self._last_turn, self._next_turn = now, now + self._interval
         if is_active and not was_active and self._members > 1 and self._limits.rates:
-            self._pace.pause(now, self._interval)  # until the others have made room
+            # Until the others have made room; and then out of step with them.
+            gap = self._members / self._limits.rates.get(CALLS, math.inf)
+            self._pace.pause(now, self._interval + gap * zlib.crc32(self._member.encode()) / 2**32)
 
     def _decide(self, now: float, is_active: bool, accounts: Accounts) -> Accounts:
         others = {name: self._as_heard(name, each, now) for name, each in accounts.items() if name != self._member}

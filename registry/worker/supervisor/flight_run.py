@@ -33,6 +33,7 @@ class FlightRun(ChunkRun):
         version = self._attempt.map_plan.version
         self._concurrency = self._options.concurrency_for(version)
         self._limiter = worker.limiter_for(assignment.submission, self._concurrency)
+        worker.leave_limits(but=self._limiter)
         timeout = self._options.call_timeout
         self._hard_timeout = timeout + _CANCEL_SECONDS * version.is_async if timeout else math.inf
         self._stop.finishing_seconds = FINISHING_SECONDS
@@ -49,7 +50,7 @@ class FlightRun(ChunkRun):
             return super().run()
         finally:
             self._heartbeat.note(finishing=False)
-            self._limiter.leave(time.monotonic())
+            self._limiter.forget_in_flight(time.monotonic())
 
     def _run_window(self) -> None:
         attempt, child = self._attempt, self._child
@@ -270,7 +271,7 @@ class FlightRun(ChunkRun):
 
     def _forget_flying(self) -> None:
         self._flying.clear()
-        self._limiter.leave(time.monotonic())
+        self._limiter.forget_in_flight(time.monotonic())
 
     def _offer(self, sharing: Sharing) -> None:
         """Part of what has not begun, to idle workers."""

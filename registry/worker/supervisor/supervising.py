@@ -12,6 +12,7 @@ This module is the worker's life: it claims a chunk, runs it, and idles or leave
 """
 
 import errno
+import math
 import os
 import sys
 import time
@@ -32,6 +33,7 @@ from registry.worker.supervisor.handle import ChildHandle
 from registry.worker.supervisor.heartbeat import Place
 from registry.worker.supervisor.worker import Assignment, Worker
 
+_SHORT_BREAK = 0.2  # seconds between two rounds, for which a worker keeps its share of a rate
 _LONGEST_LAG = 90  # seconds until a commit shows on every node
 
 
@@ -77,6 +79,7 @@ class Supervisor:
         try:
             self._heartbeat.beat()
             cause = self._work()
+            self._worker.leave_limits()
             self._worker.child.retire()
             self.leave(cause)
         except RegistryError as error:
@@ -97,6 +100,8 @@ class Supervisor:
             elif self.is_finished:
                 return Cause.FINISHED
             else:
+                if time.monotonic() - (self._idle_since or math.inf) > _SHORT_BREAK:
+                    self._worker.leave_limits()
                 self._sleep(self.pause())
         return self._stop.cause or Cause.FINISHED
 

@@ -62,6 +62,11 @@ class Worker:
             self._limiters[limits.id] = Limiter(limits, random_name(), update, concurrency, time.monotonic())
         return self._limiters[limits.id]
 
+    def leave_limits(self, but: Limiter | None = None) -> None:
+        for limiter in self._limiters.values():
+            if limiter is not but:
+                limiter.leave(time.monotonic())
+
     def level(self, ladder: str) -> int:
         return self.claimant.resource_levels.get(ladder, 0)
 
