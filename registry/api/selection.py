@@ -146,9 +146,9 @@ class Selection:
         recycle_memory: str | None = None,
         recycle_slowdown: float | None = None,
         flush_interval: Duration | None = None,
-        unattended: bool | None = None,
         concurrency: int | None = None,
         limits: Mapping[str, str | float] | None = None,
+        unattended: bool | None = None,
     ) -> "Jobs":
         """Hand every job that is not done, queued or running to workers, and return without waiting.
 

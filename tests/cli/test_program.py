@@ -53,7 +53,8 @@ def test_status_and_help_import_nothing_heavy(batchreg, inputs):
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in ("run", "map", "doctor")])
 def test_a_mistyped_path_creates_nothing(batchreg, name):
-    more = {"export": ["out.csv"], "report": ["out.html"], "copy": ["other"], "merge": ["other"]}.get(name, [])
+    needed = {"export": "out.csv", "report": "out.html", "copy": "other", "merge": "other", "rename": "old new"}
+    more = needed.get(name, "").split()
     assert "There is no registry at" in batchreg.refusal(name, "stuyd", *more, code=1)
     assert os.listdir() == []
 

@@ -184,8 +184,8 @@ def test_a_stage_tracks_the_files_that_its_rows_name(reg):
 @pytest.mark.parametrize(
     ("sql", "message"),
     [
-        ("SELECT y FROM 'names.csv'", "tracked map"),
-        ("SELECT y FROM results, read_csv('names.csv')", "tracked map"),
+        ("SELECT y FROM 'names.csv'", "Read the file in a map"),
+        ("SELECT y FROM results, read_csv('names.csv')", "Read the file in a map"),
         ("SELECT y FROM results WHERE random() < 0.5", r"random\(\)"),
         ("SELECT y FROM results WHERE today() > '2020-01-01'", "today"),
         ("SELECT y FROM results WHERE current_date > '2020-01-01'", "current_date"),

@@ -5,6 +5,7 @@ over those that have ended. A try finds its job, its log and its warnings throug
 """
 
 import contextvars
+import gc
 import inspect
 import os
 import select
@@ -40,6 +41,7 @@ from registry.worker.messages import Begin, Channel, Failure, Landed, Pause, Tas
 from registry.worker.stop import STOP_SIGNALS
 
 _GATHER_SECONDS = 0.008  # a hand-over costs a millisecond or two, whatever it holds
+_OBJECTS_PER_CALL = 20
 _MOST_WARNINGS = 100
 _NATIVE = b"[written by native code or by a thread, while this call and others were in flight]\n"
 
@@ -95,6 +97,9 @@ class Flights:
         self._is_woken = self._is_stopping = False
         self._reported = {CALLS}
         self._start = self._starter()
+        # What calls in flight hold is no garbage, and the collector would walk all of it again and again.
+        if young := gc.get_threshold()[0]:
+            gc.set_threshold(max(young, _OBJECTS_PER_CALL * self._concurrency))
         self._watcher.position = lambda: (
             call.position if (call := self._call()) else WHOLE_BURST if self._calls else None
         )
