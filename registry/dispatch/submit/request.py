@@ -49,9 +49,9 @@ class Request:
         workers = self.workers if self.pool or "workers" in self.named else 1
         fewest = maps * (workers or 1) * self.options.processes
         most = max(fewest, jobs // (20 * concurrency))
-        chunks = min(self.chunks_for(jobs), most) if self.chunks or self.chunk_size else fewest
-        if self.workers == 0:  # whoever starts the workers knows how many there will be
-            chunks = self.chunks_for(jobs) if self.chunks or self.chunk_size else most
+        asked = self.chunks_for(jobs) if self.chunks or self.chunk_size else None
+        # With workers=0, only whoever starts them knows how many there will be.
+        chunks = (asked or most) if self.workers == 0 else min(asked or fewest, most)
         return replace(self, workers=workers, chunks=chunks, chunk_size=None)
 
     def workers_for(self, chunks: int) -> int:

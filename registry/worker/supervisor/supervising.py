@@ -12,7 +12,6 @@ This module is the worker's life: it claims a chunk, runs it, and idles or leave
 """
 
 import errno
-import math
 import os
 import sys
 import time
@@ -100,7 +99,7 @@ class Supervisor:
             elif self.is_finished:
                 return Cause.FINISHED
             else:
-                if time.monotonic() - (self._idle_since or math.inf) > _SHORT_BREAK:
+                if self._idle_since and time.monotonic() - self._idle_since > _SHORT_BREAK:
                     self._worker.leave_limits()
                 self._sleep(self.pause())
         return self._stop.cause or Cause.FINISHED
