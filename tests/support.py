@@ -75,3 +75,9 @@ def model_seeds(usual):
     # Each of pytest's processes must collect the same tests.
     first = int(os.environ.get("PYTEST_XDIST_TESTRUNUID", "")[:6] or os.urandom(3).hex(), 16)
     return range(first, first + count) if os.environ.get("TEST_SEED") == "random" else range(count)
+
+
+def bytes_stored(folder):
+    """Apart from the copy of the project's modules, which here are whichever tests this process has imported."""
+    stored = (Path(folder, name).read_bytes() for name in files_in(folder))
+    return sum(len(data) for data in stored if not data.startswith(b'{"modules"'))

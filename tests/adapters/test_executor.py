@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import counts, files_in, run_script, until, write_script
+from support import bytes_stored, counts, run_script, until, write_script
 
 from registry import Registry, RegistryError
 
@@ -258,7 +258,7 @@ def test_a_large_argument_is_stored_once_and_each_call_has_its_own(reg, pool):
     assert list(pool.map(spoil, [data] * 3, [20, 21, 22])) == [(first + i, last + i) for i in (20, 21, 22)]
     pool.shutdown()
     reg.clean(older_than=0)
-    assert data.nbytes < sum(Path("reg", name).stat().st_size for name in files_in("reg")) < 1.2 * data.nbytes
+    assert data.nbytes < bytes_stored("reg") < 1.2 * data.nbytes
     data[-1] = 7
     reg.jobs.reset()
     assert list(reg.submit().results())[:2] == [(first, last), (first + 1, last + 1)]

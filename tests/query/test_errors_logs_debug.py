@@ -7,7 +7,7 @@ import time
 import traceback
 
 import pytest
-from support import configure, files_in
+from support import bytes_stored, configure, files_in
 
 from registry import current_job, grid
 
@@ -38,7 +38,7 @@ def test_many_identical_failures_stay_small(reg):
     reg.map(lambda n: 1 / 0, range(20_000)).submit(2, workers=1).wait()
     assert reg.errors()["count"] == [20_000]
     reg.clean(older_than=0)
-    assert sum(os.path.getsize(f"reg/{name}") for name in files_in("reg")) < 60 * 20_000  # a traceback has 270 bytes
+    assert bytes_stored("reg") < 60 * 20_000  # a traceback has 270 bytes
 
 
 def chatty(what):

@@ -11,7 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from support import configure, files_in, until
+from support import bytes_stored, configure, until
 
 from registry import IncompleteError, Registry, RegistryError, grid
 
@@ -237,9 +237,7 @@ def test_large_arguments_are_stored_once_and_still_show_in_results(reg):
     texts = [os.urandom(100_000).hex(), "short"]
     jobs = reg.map(lambda text, rep: len(text), grid(text=texts, rep=range(200)), name="f").submit(chunks=10)
     assert jobs.reduce("bool_and(length(text) = result) AND count(*) = 400").item()
-    stored = [Path("reg", path).read_bytes() for path in files_in("reg")]
-    # Apart from the copy of the project's modules, which here are all these tests.
-    assert sum(len(data) for data in stored if not data.startswith(b'{"modules"')) < 2 * len(texts[0])
+    assert bytes_stored("reg") < 2 * len(texts[0])
 
 
 def test_table(reg):
