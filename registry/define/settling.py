@@ -16,7 +16,7 @@ from registry.base.errors import ChangedError, fit_to_show, suggest
 from registry.base.terminal import harmless
 from registry.base.units import show_count, show_seconds
 from registry.define.change import Change
-from registry.define.versions import differences
+from registry.define.versions import differences, is_edited
 from registry.store.format import layout
 from registry.store.format.commits import MapCommit
 from registry.store.format.ids import NO_IDS, IdSet
@@ -159,7 +159,8 @@ class _Settling(Generic[C]):
         forced = _reach(change for change in changes if change.is_forced) - back
         if on_change == "error" and (asked := (reached - forced) & live & self._rows):
             raise refusal(snapshot, self._old, changes, asked)
-        self._check_none_runs_twice(changes, forced & live & self._rows)
+        unasked = reached - _reach(change for change in changes if change.is_edit) if on_change == "rerun" else NO_IDS
+        self._check_none_runs_twice(changes, (forced | unasked) & live & self._rows)
         if on_change == "keep":
             reset = forced - snapshot.new
         elif on_change == "rerun":
@@ -194,7 +195,7 @@ class _Settling(Generic[C]):
         if jobs:
             some = ", ".join(map(str, jobs.slice(0, min(20, len(jobs)))))
             raise ChangedError(
-                f"The input of {show_count(len(jobs), 'job')} has changed ({_in_words(changes, jobs)}), and under "
+                f"The sources of {show_count(len(jobs), 'job')} have changed ({_in_words(changes, jobs)}), and under "
                 f'run_once nothing runs twice unasked. Reset them and submit again: reg.where("job_id IN ({some})")'
                 f".reset(){' for the first 20' * (len(jobs) > 20)}, or reg[{self._map.name!r}].reset() for all."
             )
@@ -220,18 +221,18 @@ class _Settling(Generic[C]):
         """How the present data differs from that, for these jobs."""
         changes, is_forced = [], self._policy.forces_rows
         if old.const != self._now.const:
-            changes.append(Change("a table in const", jobs, is_forced))
+            changes.append(Change("a table in const", jobs, is_forced, is_edit=True))
         if old.groups != self._now.groups:
             from registry.define.placing import changed_groups
 
             if found := changed_groups(self._store.files, self._map, old.groups, jobs):
-                changes.append(Change(self._show_groups(found), found, is_forced))
+                changes.append(Change(self._show_groups(found), found, is_forced, is_edit=True))
         if old.tracked and self._now.tracked and old.tracked.index != self._now.tracked.index:
             from registry.define.tracking import changed_files
 
             for path, having in changed_files(self._store.files, self._map, old.tracked.index, jobs).items():
                 is_from_above = self._seen_files().is_made_above(path)
-                changes.append(Change(f"the tracked file {os.fsdecode(path)!r}", having, is_from_above))
+                changes.append(Change(f"the tracked file {os.fsdecode(path)!r}", having, is_from_above, is_edit=True))
         return changes
 
     def _show_groups(self, jobs: IdSet) -> str:
@@ -304,7 +305,10 @@ def _of_code(snapshot: Snapshot, map_: Map, version: Version) -> list[Change]:
             if map_plan.map == map_.number:
                 found.setdefault(map_plan.version.id, []).append(map_plan.jobs & run.unrecorded)
     others = {key: IdSet.union(sets) for key, sets in found.items() if key != version.id and sets}
-    return [Change(differences(map_.versions[key], version), jobs) for key, jobs in others.items()]
+    return [
+        Change(differences(map_.versions[key], version), jobs, is_edit=is_edited(map_.versions[key], version))
+        for key, jobs in others.items()
+    ]
 
 
 def _basis_of(state: State, map_: Map) -> Basis:

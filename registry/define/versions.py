@@ -84,6 +84,11 @@ def is_same_code(old: Version, new: Version) -> bool:
     return not _changed_labels(old, new)
 
 
+def is_edited(old: Version, new: Version) -> bool:
+    """Whether they differ in more than libraries, variables and the order of dicts."""
+    return not is_same_code(replace(old, sources=None), new)
+
+
 def version_to_store(
     store: Store, snapshot: Snapshot, map_: Map, version: Version, frozen: FrozenCode, *, adds_work: bool
 ) -> Version | None:

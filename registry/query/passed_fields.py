@@ -23,7 +23,7 @@ from registry.values.names import FIELDS, NOTES, word_path
 class PassedFields:
     def __init__(self, session: Session, columns: Iterable[FieldColumn]) -> None:
         self._session, self._objects = session, Objects(session.files)
-        self._writer = CellWriter(self._objects.put, arguments=True)
+        self._writer = CellWriter(self._objects.put, arguments=True, orders=True)
         wholes = [column.wholes() for column in columns if column.is_open and column.has_tokens]
         if wholes:
             session.check_files()

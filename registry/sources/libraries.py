@@ -5,8 +5,10 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+
+from registry.base.errors import RegistryError
 
 LABEL = "library "
 
@@ -17,6 +19,19 @@ def labels_of(modules: Iterable[str]) -> dict[str, str]:
     """For those of these top-level modules that a distribution has installed."""
     found = {name: distributions(name) for name in modules if name not in sys.stdlib_module_names}
     return {LABEL + name: ", ".join(each.values()) for name, each in sorted(found.items()) if each}
+
+
+def check_versions(sources: Mapping[str, str] | None, is_ignored: Callable[[str], bool], who: str) -> None:
+    """Raises if this process would use another version of a library than the jobs were mapped with."""
+    for label, mapped in (sources or {}).items():
+        name = label.removeprefix(LABEL)
+        here = ", ".join(distributions(name).values()) if name != label else ""
+        if here and here != mapped and not is_ignored(label):
+            raise RegistryError(
+                f"The jobs were mapped with {name} {mapped}, and {who} has {here}. Install the same version in both "
+                f"places, and run the `map` again in a new process. If it does not matter to the results, map with "
+                f'ignore=["{name}"].'
+            )
 
 
 def normalised(name: str) -> str:

@@ -66,7 +66,7 @@ class Answerer:
         from registry.inputs.groups.group_answers import AnswerSource
 
         if table := self._table(query):
-            self._rows.split_groups(AnswerSource(table, by), by, map_)
+            self._rows.split_groups(AnswerSource(table, by, tells_order=self._rows.tells_order), by, map_)
         else:
             self._add_no_rows()
         return bool(table)
@@ -75,7 +75,7 @@ class Answerer:
         from registry.inputs.groups.group_answers import AnswerSource
 
         table = self._table(query)
-        source = AnswerSource(table, [])
+        source = AnswerSource(table, [], tells_order=self._rows.tells_order)
         name = self._rows.store.objects.put(memoryview(arrays.to_ipc(table, compressed=True)))
         return ConstTable(source.digest(), (name, *source.objects))
 

@@ -9,8 +9,8 @@ from registry.values import arrays
 from registry.values.cells import result_identity
 from registry.values.data_pickles import HasObjects, load_data
 from registry.values.decode import PICKLED_TAGS, GetObject, decode
-from registry.values.identity import identity, pickle_identity
-from registry.values.names import ARGUMENT, FIELDS, IDENTITY, NOTES, by_name, is_hidden, named
+from registry.values.identity import identity, order_digest, pickle_identity
+from registry.values.names import ARGUMENT, FIELDS, IDENTITY, NOTES, ORDER, by_name, is_hidden, named
 from registry.values.tags import PLAIN_TAGS
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 CELL = "job_cell "  # before the name of a physical column
 
 CellsByName = Mapping[str, Mapping[str, pa.Array]]
+_Digests = list[bytes | None]
 _OF_A_PATH = " =str#1 "
 
 
@@ -53,21 +54,27 @@ def as_argument(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> d
     if used.keys() <= set(PLAIN_TAGS):
         return used
     if IDENTITY not in used or used[IDENTITY].null_count:
-        identities = _identities(used, length, get)
-        if any(identities):
-            used[IDENTITY] = arrays.with_nulls(arrays.binaries, identities)
+        for tag, digests in zip((IDENTITY, ORDER), _identities(used, length, get), strict=True):
+            if any(digests):
+                used[tag] = arrays.with_nulls(arrays.binaries, digests)
     return _paths_as_text(used, length) if f"{FIELDS}:str" in used else used
 
 
-def _identities(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> list[bytes | None]:
-    """Workers store the identity of an object. That of mere data is left until here, so that quick calls stay quick."""
-    found: list[bytes | None] = cells[IDENTITY].to_pylist() if IDENTITY in cells else [None] * length
+def _identities(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> tuple[_Digests, _Digests]:
+    """Of each value, and of the order of its dicts.
+
+    Workers store those of an object. Those of mere data are left until here, so that quick calls stay quick.
+    """
+    found: _Digests = cells[IDENTITY].to_pylist() if IDENTITY in cells else [None] * length
+    of_order: _Digests = cells[ORDER].to_pylist() if ORDER in cells else [None] * length
     for tag in PICKLED_TAGS:
         for row, stored in enumerate(cells[tag].to_pylist() if tag in cells else ()):
             if stored is not None and found[row] is None and not _is_numpy_scalar(cells, row):
                 data = bytes(get(stored)) if tag.endswith("large") else stored
+                orders: list[bytes] = []
                 try:
-                    found[row] = result_identity(load_data(data), data)
+                    found[row] = result_identity(load_data(data), data, orders)
+                    of_order[row] = order_digest(orders) if orders else None
                 except HasObjects:  # stored in format 1
                     found[row] = pickle_identity(data)
     for tag, column in cells.items():
@@ -75,7 +82,7 @@ def _identities(cells: Mapping[str, pa.Array], length: int, get: GetObject) -> l
             for row, value in enumerate(decode({tag: column}, length, get)):
                 if found[row] is None and column[row].is_valid:
                     found[row] = identity(value)
-    return found
+    return found, of_order
 
 
 def _is_numpy_scalar(cells: Mapping[str, pa.Array], row: int) -> bool:

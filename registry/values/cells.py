@@ -92,13 +92,13 @@ class CellWriter:
             cell.update(fields_of(value))
         if tag in PLAIN_TAGS and python_scalar(value) is not value:
             return cell  # a NumPy scalar is the same job as Python's
+        orders: list[bytes] = []
         if self._arguments:
-            orders: list[bytes] | None = [] if self.tells_order else None
-            cell[IDENTITY] = identity(value, orders=orders)
-            if orders:
-                cell[ORDER] = order_digest(orders)
+            cell[IDENTITY] = identity(value, orders=orders if self.tells_order else None)
         elif has_objects:
-            cell[IDENTITY] = result_identity(value, data)
+            cell[IDENTITY] = result_identity(value, data, orders)
+        if orders:
+            cell[ORDER] = order_digest(orders)
         return cell
 
     def pickled(self, value: Any, tag: str = EXACT, large_tag: str = EXACT_LARGE) -> Cell:
@@ -157,11 +157,11 @@ class CellWriter:
         return None
 
 
-def result_identity(value: Any, data: bytes) -> bytes:
+def result_identity(value: Any, data: bytes, orders: list[bytes]) -> bytes:
     """The identity that a result would have as an argument. If it can't have one, its pickle `data` gives it one."""
     with suppress(Exception):
         # A pickle holds a shared part once, and an encoding each time, which can be exponentially more.
-        return identity(value, most_bytes=100 * len(data) + (1 << 20))
+        return identity(value, most_bytes=100 * len(data) + (1 << 20), orders=orders)
     return pickle_identity(data)
 
 

@@ -51,6 +51,15 @@ WORK = {
         "pl.col('result').sum()",
         "N * (N - 1) / 4 + N * 4.5",
     ),
+    "random": Work(
+        "def f(a, b, c):\n    return a * b + c",
+        "'../random.parquet'",
+        "sum(result)",
+        "pl.scan_parquet('../random.parquet')",
+        "result=" + _mapped(["a", "b", "c"], "pl.Series", "pl.Float64"),
+        "pl.col('result').sum()",
+        "float(open('../random.sum').read())",
+    ),
     "dicts": Work(
         "def f(x):\n    return {'root': np.sqrt(x) * 2, 'rest': x % 7, 'is_odd': x % 2 == 1}",
         "range(N)",
@@ -71,6 +80,9 @@ INPUT_FILES = """
 import numpy as np, pyarrow as pa, pyarrow.parquet as pq
 rows = np.arange({several})
 pq.write_table(pa.table({{"a": rows, "b": np.full(len(rows), 0.5), "c": rows % 10}}), "several.parquet")
+a, b, c = np.random.default_rng(0).random((3, {several}))
+pq.write_table(pa.table({{"a": a, "b": b, "c": c}}), "random.parquet")
+open("random.sum", "w").write(str((a * b + c).sum()))
 pq.write_table(pa.table({{"name": [f"gene{{row:08}}" for row in range({text})]}}), "text.parquet")
 """
 

@@ -22,20 +22,18 @@ class Work(NamedTuple):
 
 _LISTS = "list(range(N)), [i / 2 for i in range(N)], [i % 7 for i in range(N)]"
 
+
+def _slow(statement, head=""):
+    function = f"{head}def f(x):\n    {statement}\n    return 2 * x"
+    return Work(function, "range(N)", "sum(result)", "sum(values)", "N * (N - 1)")
+
+
 WORK = {
     "double": Work("def f(x):\n    return 2 * x", "range(N)", "sum(result)", "sum(values)", "N * (N - 1)"),
-    "slow": Work(
-        "import time\n"
-        "def f(x):\n"
-        "    end = time.perf_counter() + 0.001\n"
-        "    while time.perf_counter() < end:\n"
-        "        pass\n"
-        "    return 2 * x",
-        "range(N)",
-        "sum(result)",
-        "sum(values)",
-        "N * (N - 1)",
-    ),
+    # Each of these three takes about a millisecond.
+    "sum": _slow("sum(range(80_000))"),
+    "hash": _slow("hashlib.sha256(DATA).digest()", "import hashlib\nDATA = bytes(1_200_000)\n"),
+    "list": _slow("[i * i for i in range(25_000)]"),
     "several": Work(
         "def f(a, b, c):\n    return {'total': a + c, 'scaled': b * c, 'is_odd': a % 2 == 1}",
         _LISTS,

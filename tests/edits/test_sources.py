@@ -6,12 +6,13 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from edits.study import called, calls, run, write
 from support import configure, files_in, run_python, run_script
 
-from registry import ChangedError, Registry, RegistryError, command, grid
+from registry import ChangedError, Registry, RegistryError, command, grid, groups
 
 
 def own_file(n):
@@ -321,3 +322,93 @@ def test_a_forked_process_and_a_module_that_a_program_runs_are_seen(reg):
         return [int(run(reg.map(fn, [0], on_change="rerun"))[0]) for fn in (in_a_fork, program)]
 
     assert (answers(1), answers(2)) == ([1, 1], [2, 2])
+
+
+@pytest.mark.parametrize("how", ["loky", "spawn", "forkserver"])
+def test_what_a_spawned_process_reads_is_seen(how):
+    write("reader.py", "import glob\ndef total(n): return sum(int(open(p).read()) for p in glob.glob(f'd{n}/*'))")
+    script = """
+        import multiprocessing, sys, joblib, reader
+        from registry import Registry
+        def work(n, how):
+            if how == "loky":
+                return joblib.Parallel(2)([joblib.delayed(reader.total)(n)])[0]
+            with multiprocessing.get_context(how).Pool(1) as pool:
+                return pool.apply(reader.total, [n])
+        if __name__ == "__main__":
+            print(*Registry("reg").map(work, [0], const={"how": sys.argv[1]}, on_change="rerun").submit().results())
+    """
+    seen = []
+    for name, value in (("a", 1), ("a", 2), ("b", 5)):
+        write(f"d0/{name}", value)
+        seen.append(run_script(script, how))
+    assert seen == ["1", "2", "7"]
+
+
+def test_a_folder_that_a_program_is_given_is_an_input_unless_it_takes_output(reg):
+    write("tool.sh", 'find "$1" -type f | sort | xargs cat | tee "$(mktemp -p "$2")"')
+
+    def again():
+        jobs = reg.map(command("sh tool.sh {sample} out"), ["s1", "s2"], on_change="rerun")
+        return jobs.status().done, run(jobs, chunks=1)
+
+    write("s1/a", "a"), write("s2/deep/b", "b"), write("out/old", "")
+    assert (again(), again()) == ((0, ["a", "b"]), (2, ["a", "b"]))
+    write("s2/deep/b", "B")
+    assert again() == (1, ["a", "B"])
+    write("s1/c", "c")
+    assert again() == (1, ["ac", "B"])
+
+
+def test_a_worker_that_has_another_version_of_a_library_calls_nothing():
+    for place, version in (("ours", "1.0"), ("theirs", "2.0")):
+        write(f"{place}/site-packages/tiny-{version}.dist-info/RECORD", "")
+        write(f"{place}/site-packages/tiny.py", "")
+    script = """
+        import os, sys, tiny, registry
+        jobs = registry.Registry("reg").map(lambda x: tiny.__name__, [1], ignore=sys.argv[1:])
+        os.rename("ours", "old"), os.rename("theirs", "ours")  # an upgrade while the jobs wait
+        print(jobs.submit().wait())
+        os.rename("ours", "theirs"), os.rename("old", "ours")
+    """
+    env = {"PYTHONPATH": os.path.abspath("ours/site-packages")}
+    assert "mapped with tiny 1.0, and the worker on" in run_script(script, env=env)
+    assert Registry("reg").status().done == 0
+    run_script(script, "tiny", env=env)
+    assert Registry("reg").status().done == 1
+
+
+def test_under_run_once_only_an_edit_of_the_script_runs_a_job_again(reg, monkeypatch):
+    def send(n, text):
+        return own_file(n), os.environ["STUDY_ARM"]
+
+    def again(text):
+        return run(reg.map(send, [0], const={"text": text}, on_change="rerun"), run_once=True), calls()
+
+    write_samples(), monkeypatch.setenv("STUDY_ARM", "a")
+    again("hello")
+    write("data/s0.txt", 5)
+    with pytest.raises(ChangedError, match=r"s0.txt.*run_once"):
+        again("hello")
+    write_samples(), monkeypatch.setenv("STUDY_ARM", "b")
+    with pytest.raises(ChangedError, match=r"STUDY_ARM.*run_once"):
+        again("hello")
+    assert again("bye") == ([(0, "b")], ["0"])
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace], ids=["data", "object"])
+def test_a_stage_follows_the_order_of_a_dict_in_a_result(reg, kind):
+    def make(n, keys):
+        inner = dict.fromkeys(keys[::-1] if n else keys, 0)
+        return {"whole": [inner] if kind is dict else [inner, kind()], "outer": kind(inner=inner)}
+
+    def answers(keys):
+        top = reg.map(make, [0, 1], const={"keys": keys}, on_change="rerun")
+        stages = [
+            reg.map(lambda whole: "".join(whole[0]), top.select("whole"), name="rows"),
+            reg.map(lambda inner: "".join(inner), top.select('"outer".inner AS "inner"'), name="fields"),
+            reg.map(lambda rows: "".join(rows["whole"][0][0]), groups(top.select("n, whole"), by="n"), name="groups"),
+        ]
+        return [run(stage) for stage in stages]
+
+    assert (answers("ab"), answers("ba")) == ([["ab", "ba"]] * 3, [["ba", "ab"]] * 3)

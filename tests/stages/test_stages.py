@@ -129,7 +129,7 @@ def test_a_changed_group_or_const_table_runs_again_unless_under_run_once(reg):
     study([3, 2, 1, 4])
     reg.wait()
     assert calls() == {"square": 1, "total": 1}
-    with pytest.warns(UserWarning, match="is blocked: The input of"):
+    with pytest.warns(UserWarning, match="is blocked: The sources of"):
         sums, shares = study([2, 1, 4], run_once=True)
     for stage in (sums, shares):
         with pytest.raises(IncompleteError, match="under run_once"):

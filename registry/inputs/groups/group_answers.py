@@ -10,16 +10,17 @@ from registry.inputs.arguments import Cells
 from registry.inputs.groups.group_order import comparable
 from registry.inputs.groups.group_sources import ArrowSource, check_keys, workable
 from registry.values import arrays
-from registry.values.carrying import objects_in, split_cells
+from registry.values.carrying import CELL, objects_in, split_cells
 from registry.values.decode import argument_encodings
 from registry.values.duck_types import plain_column, python_values
 from registry.values.identity import argument_prefix
+from registry.values.names import ARGUMENT, ORDER, column_name
 
 
 class AnswerSource(ArrowSource):
     kind = "table"
 
-    def __init__(self, table: pa.Table, by: list[str]) -> None:
+    def __init__(self, table: pa.Table, by: list[str], *, tells_order: bool = False) -> None:
         """`table` may have cells beside its columns. Those columns are compared by their values' identities."""
         shown, self._cells = split_cells(table)
         check_keys(by, shown.column_names)
@@ -28,7 +29,8 @@ class AnswerSource(ArrowSource):
         compared = {name: f"job_identity {name}" if name in self._cells else name for name in shown.column_names}
         for name, cells in self._cells.items():
             table = table.append_column(compared[name], _identities(cells, len(table)))
-        self.digest_columns = list(compared.values())
+        orders = (CELL + column_name(ARGUMENT, name, ORDER) for name, cells in self._cells.items() if ORDER in cells)
+        self.digest_columns = [*compared.values(), *(orders if tells_order else ())]
         self.key_columns = [name if _sorts_by_value(shown[name].type) else compared[name] for name in by]
         described = [(name, name in self._cells or str(shown[name].type)) for name in shown.column_names]
         self.heading = sha256(repr((self.kind, described)).encode()).digest()

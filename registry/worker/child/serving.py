@@ -19,7 +19,8 @@ from registry.base.errors import RegistryError, StorageError
 from registry.base.internals import run_exit_functions
 from registry.base.process import host
 from registry.freezing.thaw import apply_script_settings, check_python, thaw
-from registry.sources import variables
+from registry.sources import libraries, variables
+from registry.sources.places import Ignored
 from registry.store.storage.locations import open_files
 from registry.store.storage.objects import Objects
 from registry.values import arrays
@@ -75,7 +76,9 @@ class _Child:
         check_python(code)
         self._watcher = watcher = Watcher(setup.version, files.folder)
         fn, const = thaw(code, objects)
-        variables.check_values(setup.version.sources, setup.version.ignored, f"the worker on {host()}")
+        sources, ignored, who = setup.version.sources, setup.version.ignored, f"the worker on {host()}"
+        variables.check_values(sources, ignored, who)
+        libraries.check_versions(sources, Ignored(ignored).has_label, who)
         const = {**const, **load_tables(code, objects)}
         output.capture()
         apply_script_settings(code, objects)

@@ -26,10 +26,11 @@ from registry.sources.places import Ignored, Places
 from registry.store.format.maps import Version
 from registry.worker.child.outcomes import UnsentOutcomes
 from registry.worker.child.watching import hooks
+from registry.worker.child.watching.folders import NamedFolders
 from registry.worker.child.watching.held import PathArguments, lazy_paths, named_paths
 from registry.worker.child.watching.hooks import Use
 from registry.worker.child.watching.keeping import Keeping
-from registry.worker.shared_memory import scratch_file
+from registry.worker.child.watching.offspring import Offspring
 
 MOST_FILES = 10_000  # of one call
 WHOLE_BURST = -1  # in place of a job's position
@@ -88,9 +89,7 @@ class Watcher:
         self._written: set[bytes] = set()
         self._busy: set[int] = set()  # threads in which we are opening files ourselves
         self._path_arguments: PathArguments | None = None
-        self._from_forks = scratch_file()
-        self._has_forked = self._is_fork = False
-        os.register_at_fork(before=self._before_fork, after_in_child=self._in_fork)
+        self._offspring, self._folders = Offspring(), NamedFolders(MOST_FILES)
         hooks.install(self)
 
     def loaded(self, fn: Any, const: Mapping[str, Any]) -> None:
@@ -116,7 +115,9 @@ class Watcher:
     # What the hooks tell.
 
     def use(self, path: Any, use: Use) -> None:
-        if (position := WHOLE_BURST if self._is_loading or self._is_fork else self.position()) is not None:
+        if self._offspring.relay:
+            self._offspring.relay.use(path, use)
+        elif (position := WHOLE_BURST if self._is_loading else self.position()) is not None:
             self._use(position, path, use)
 
     def _use(self, position: int, path: Any, use: Use) -> None:
@@ -132,9 +133,6 @@ class Watcher:
             self._busy.discard(thread)
 
     def _touch(self, position: int, name: bytes, use: Use) -> None:
-        if self._is_fork:
-            os.write(self._from_forks, b"%s %s\0" % (use.name.encode(), name))
-            return
         if use is Use.LOAD or self._is_loading or internals.is_in_an_import():
             is_input = use in (Use.READ, Use.LOAD, Use.EITHER)
             if entry := self._input(name) if is_input else file_entry(APPENDED, 0, 0, b"", name):
@@ -159,8 +157,13 @@ class Watcher:
             touched[name] = earlier._replace(use=use)
 
     def listed(self, pattern: bytes) -> None:
-        position = WHOLE_BURST if self._is_loading else self.position()
-        if position is None or threading.get_ident() in self._busy or self._is_fork:
+        if self._offspring.relay:
+            self._offspring.relay.listed(pattern)
+        elif (position := WHOLE_BURST if self._is_loading else self.position()) is not None:
+            self._list(position, pattern)
+
+    def _list(self, position: int, pattern: bytes) -> None:
+        if threading.get_ident() in self._busy:
             return
         with self._unheard(), suppress(OSError, ValueError):
             name = self._places.name_of(os.path.abspath(pattern))
@@ -180,7 +183,10 @@ class Watcher:
         if (position := self.position()) is not None:
             self._ran_at.setdefault(position, time.time() - 0.01)  # files get their times from a coarser clock
         with suppress(OSError, TypeError, ValueError):
-            hear_program(self, words, folder)
+            for path in hear_program(self, words, folder):
+                if position is not None and (name := self._places.name_of(os.path.abspath(os.fsencode(path)) + b"/")):
+                    with self._unheard():
+                        self._folders.before(position, self._path(name))
 
     def read_variable(self, name: str) -> None:
         is_known = variables.LABEL + name in (self._version.sources or ())
@@ -191,8 +197,9 @@ class Watcher:
 
     def note(self, unsent: UnsentOutcomes, first: int, start: int, jobs: int) -> None:
         """The calls for `jobs` jobs from position `start` have ended. Their outcomes are those from `first` on."""
-        if self._has_forked:
-            self._hear_forks()
+        self._hear_offspring()
+        for position in self._folders.positions():
+            self._hear_folders(position)
         if self._touched:
             with self._unheard():
                 common = self._settled(WHOLE_BURST)
@@ -207,6 +214,8 @@ class Watcher:
 
     def note_one(self, unsent: UnsentOutcomes, first: int, position: int) -> None:
         """As `note`, for a call that has ended while others go on."""
+        self._hear_offspring()
+        self._hear_folders(position)
         if self._touched:
             with self._unheard():
                 own, unowned = self._settled(position), self._settled(WHOLE_BURST)
@@ -323,21 +332,21 @@ class Watcher:
         finally:
             self._busy.discard(thread)
 
-    def _before_fork(self) -> None:
-        self._has_forked = True
+    def _hear_offspring(self) -> None:
+        """A pool of processes may serve later calls too."""
+        for use, path in self._offspring.heard():
+            if use:
+                self._use(WHOLE_BURST, path, use)
+            else:
+                self._list(WHOLE_BURST, path)
 
-    def _in_fork(self) -> None:
-        self._is_fork = True
-
-    def _hear_forks(self) -> None:
-        """What a call's forked processes have told. A pool of them may serve later calls too."""
-        said = os.pread(self._from_forks, os.fstat(self._from_forks).st_size, 0)
-        os.ftruncate(self._from_forks, 0)
+    def _hear_folders(self, position: int) -> None:
         with self._unheard():
-            for line in dict.fromkeys(said.split(b"\0")[:-1]):
-                use, name = line.split(b" ", 1)
-                with suppress(OSError):
-                    self._touch(WHOLE_BURST, name, Use[use.decode()])
+            read = self._folders.only_read(position)
+        for folder in read:
+            self._list(position, folder.pattern)
+            for path in folder.files:
+                self._use(position, path, Use.LOAD if folder.is_shared else Use.READ)
 
 
 def _looks(facts: os.stat_result | None) -> tuple[int, ...]:

@@ -16,23 +16,34 @@ _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 _MOST_FOLDERS = 4
 
 
-def hear_program(listener: Listener, command: Any, folder: Any) -> None:
+def hear_program(listener: Listener, command: Any, folder: Any) -> list[str]:
+    """Returns the folders that it is given whole: those in which no other word names anything."""
     given = [os.fsdecode(each) for each in ([command] if isinstance(command, str | bytes | os.PathLike) else command)]
     is_shell = len(given) > 2 and os.path.basename(given[0]) in _SHELLS and re.fullmatch(r"-\w*c", given[1])
     words = list(_shell_words(given[2], given[3:])) if is_shell else given
     start = os.fsdecode(folder or "")
     named = (os.path.join(start, word) for word in words if word and "\0" not in word and word not in (".", ".."))
     folders = [start, *list(dict.fromkeys(filter(os.path.isdir, named)))[:_MOST_FOLDERS]]
+    found: list[str] = []
     for before, word in zip([";", *words], words, strict=False):
         if before in (";", "&&", "||", "|", "(", "env", "exec", "time") and "/" not in word:
             listener.use(shutil.which(word), Use.READ)
         for path in (os.path.join(each, form) for form in _forms(before, word) for each in folders):
-            if is_shell and glob.has_magic(path) and (found := glob.glob(path)):
+            if is_shell and glob.has_magic(path) and (matches := glob.glob(path)):
                 listener.listed(os.fsencode(path))
-                for each in found:
+                for each in matches:
                     listener.use(each, Use.EITHER)
+                found += matches
             else:
                 listener.use(path, Use.APPEND if before == ">>" else Use.EITHER)
+                found += [path] if before != "cd" and os.path.exists(path) else []
+    paths = set(map(os.path.abspath, found))
+    around = {os.getcwd(), os.path.abspath(start), *map(os.path.dirname, paths)}
+    return [path for path in sorted(paths) if os.path.isdir(path) and not any(_holds(path, each) for each in around)]
+
+
+def _holds(folder: str, other: str) -> bool:
+    return os.path.join(other, "").startswith(os.path.join(folder, ""))
 
 
 def _shell_words(script: str, parameters: Sequence[str]) -> Iterator[str]:
