@@ -67,7 +67,9 @@ class Callers:
         mailbox, workers = _mailbox(name), {}
         unheard = "" if self.kind in ON_THIS_MACHINE else RUNNING
         for caller in _callers(name):
-            dropped = "" if caller.is_alive() else mailbox.news(caller.notes["launch"]) or f"joblib: {caller.ending()}"
+            dropped = ""
+            if not caller.is_alive():
+                dropped = mailbox.news(caller.notes["launch"]) or f"joblib: {caller.ending()}"
             for id_ in _ids(caller):
                 workers[id_] = state_of(
                     mailbox.news(id_) or unheard, cancelled=mailbox.is_cancelled(id_), dropped=dropped

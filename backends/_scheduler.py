@@ -14,6 +14,7 @@ from registry.base.units import to_count
 from ._commands import Reply, run
 from ._environment import outside_allocation
 from ._request import Resources, Variables, check_name, checked_request
+from ._script import in_units
 
 _IDS_PER_COMMAND = 2000
 _HISTORY_TRIES = 3  # accounting lags behind the queue
@@ -207,4 +208,4 @@ class Scheduler(Backend):
 
 
 def _jobs_for(workers: int, resources: Resources) -> int:
-    return -(-workers // int(resources.get("nodes", 1)))
+    return in_units(workers, int(resources.get("nodes", 1)))

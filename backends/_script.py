@@ -24,9 +24,13 @@ def load_template(template: str | os.PathLike[str]) -> str:
     text = _PLACEHOLDER.sub(r"{{\1}}", text).strip() + "\n"
     found = _PLACEHOLDER.findall(text)
     preamble = text.partition("{{directives}}")[0].splitlines()
+
+    def stands_alone_once(key: str) -> bool:
+        return found.count(key) == 1 and "{{" + key + "}}" in text.splitlines()
+
     if unknown := set(found) - {"directives", "command", "name"}:
-        problem = f"has the unknown placeholder {{{{{min(unknown)}}}}}"
-    elif not all(found.count(key) == 1 and f"{{{{{key}}}}}" in text.splitlines() for key in ("directives", "command")):
+        problem = "has the unknown placeholder {{" + min(unknown) + "}}"
+    elif not (stands_alone_once("directives") and stands_alone_once("command")):
         problem = "needs {{directives}} and {{command}} once each, on lines of their own"
     elif not text.startswith("#!"):
         problem = "must start with a #! line"

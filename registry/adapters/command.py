@@ -99,18 +99,32 @@ class Command:
         for name in {placeholder.name for placeholder in self._placeholders}.intersection(JOB_FIELDS):
             values[name] = _job_field(name)
         given = [_words_of(each, values[each.name]) for each in self._placeholders]
-        if self._shell:
-            parameters, items = [], list[str]()
-            for placeholder, own in zip(self._placeholders, given, strict=True):
-                parameters.append(f"{len(given) + len(items) + 1}:{len(own)}" if placeholder.is_list else own[0])
-                items += own if placeholder.is_list else ()
-            templates.check_for_arithmetic(self._text, self._placeholders, parameters + items)
-            words = [*self._words, self.__name__, *parameters, *items]
-        else:
-            rest, words = iter(given), []
-            for word in self._words:
-                words += next(rest) if word == SLOT else [templates.fill(word, (each[0] for each in rest))]
+        words = self._words_for_shell(given) if self._shell else self._words_for_program(given)
         return run_program(self.__name__, words, as_json=self._parse == "json")
+
+    def _words_for_shell(self, given: list[list[str]]) -> list[str]:
+        """A parameter for each placeholder, then the items of the lists. A list's own parameter is START:COUNT."""
+        parameters: list[str] = []
+        items: list[str] = []
+        for placeholder, own in zip(self._placeholders, given, strict=True):
+            if placeholder.is_list:
+                start = len(given) + len(items) + 1
+                parameters.append(f"{start}:{len(own)}")
+                items += own
+            else:
+                parameters.append(own[0])
+        templates.check_for_arithmetic(self._text, self._placeholders, parameters + items)
+        return [*self._words, self.__name__, *parameters, *items]
+
+    def _words_for_program(self, given: list[list[str]]) -> list[str]:
+        rest = iter(given)
+        words: list[str] = []
+        for word in self._words:
+            if word == SLOT:
+                words += next(rest)
+            else:
+                words.append(templates.fill(word, (each[0] for each in rest)))
+        return words
 
     def _check_syntax(self) -> None:
         done = subprocess.run([self._words[0], "-n", "-c", self._words[2]], capture_output=True, check=False)
@@ -161,10 +175,12 @@ class _Parameter(inspect.Parameter):
 
 def _words_of(placeholder: templates.Placeholder, value: Any) -> list[str]:
     name, part = placeholder.name, templates.PATH_PARTS[placeholder.part]
-    items = value.tolist() if hasattr(value, "tolist") and placeholder.is_list else value
-    if placeholder.is_list and not isinstance(items, list | tuple):
+    if not placeholder.is_list:
+        return [part(to_word(name, value, placeholder.format))]
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, list | tuple):
         raise TypeError(f"{{{name}*}} takes a list, not {value!r:.60}. For one word, write {{{name}}}.")
-    return [part(to_word(name, item, placeholder.format)) for item in (items if placeholder.is_list else [value])]
+    return [part(to_word(name, item, placeholder.format)) for item in items]
 
 
 def _job_field(name: str) -> Any:

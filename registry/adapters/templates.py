@@ -6,7 +6,6 @@ import shlex
 import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import PurePath
 
 SLOT = "\0"  # stands for a placeholder while the text is taken apart, as no command can hold it
@@ -87,7 +86,10 @@ def split_placeholders(template: str) -> tuple[str, list[Placeholder]]:
         if name is None:
             continue
         written, is_list = name, name.endswith("*")
-        name, dot, part = ("", "", name) if name in _GNU_PARTS else name.removesuffix("*").partition(".")
+        if written in _GNU_PARTS:
+            name, dot, part = "", "", written
+        else:
+            name, dot, part = written.removesuffix("*").partition(".")
         if (
             conversion
             or "{" in (spec or "")
@@ -193,15 +195,16 @@ def code_paths(words: Sequence[str]) -> list[str]:
     paths = [program] if "/" in program and SLOT not in program else []
     if _LAUNCHER.fullmatch(name):
         start = next((at for at, word in enumerate(rest) if _is_program(word)), None)
-        paths += [] if start is None else code_paths(rest[start:])
+        if start is not None:
+            paths += code_paths(rest[start:])
     elif _INTERPRETER.fullmatch(name):
         inline = ("-c",) if _SHELL.fullmatch(name) else ("-c", "-e", "-m")  # what follows these is no script
-        paths += list(
-            filter(
-                _is_file,
-                takewhile(lambda word: word not in inline and (SLOT not in word or word.startswith("-")), rest),
-            )
-        )[:1]
+        for word in rest:
+            if word in inline or (SLOT in word and not word.startswith("-")):
+                break
+            if _is_file(word):
+                paths.append(word)
+                break
     return paths
 
 
