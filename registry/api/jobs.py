@@ -41,11 +41,8 @@ class Jobs(Selection):
     def _ordered_ids(self) -> Any:
         if self._is_whole or not self._followed:
             return self._ordered
-        from registry.store.storage.parquet import read_parquet
-
         stage = self._store.log.read().stages.get(next(iter(self._followed)))
-        order = stage and stage.taken and stage.taken.rows.order
-        return read_parquet(self._store.files, order).select(["job_id"]) if order else None
+        return self._order_of(stage.taken.rows) if stage and stage.taken else None
 
     def _order(self, jobs: IdSet) -> Any:
         ordered = self._ordered_ids()
@@ -81,7 +78,8 @@ class Jobs(Selection):
         self._store.check_writable("remove jobs")
 
         def decide(state: State) -> tuple[RemoveCommit | None, IdSet]:
-            jobs, stages = self._with_aside(state), tuple(name for name in self._followed if name in state.stages)
+            jobs = self._with_aside(state)
+            stages = tuple(name for name in self._followed if name in state.stages)
             return RemoveCommit(jobs, stages) if jobs or stages else None, jobs
 
         self._driver.stop(*self._store.log.transact(decide))
@@ -117,4 +115,5 @@ class Jobs(Selection):
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + ", …" * (len(names) > 3)
+    shown = ", ".join(map(repr, names[:3]))
+    return f"{shown}, …" if len(names) > 3 else shown

@@ -79,8 +79,7 @@ def _as_stored(value: Any) -> Any:
 
 def _shown(values: list[Any]) -> Any:
     kinds = set(map(type, values)) - {type(None)}
-    if (len(kinds) == 1 and kinds <= {bool, float, str}) or (
-        kinds == {int} and all(abs(each or 0) < 2**63 for each in values)
-    ):
+    are_small_ints = kinds == {int} and all(abs(each or 0) < 2**63 for each in values)
+    if are_small_ints or kinds in ({bool}, {float}, {str}):
         return column_of(values, kinds.pop())
     return arrays.texts(list(map(label_of, values)))

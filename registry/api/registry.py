@@ -15,7 +15,7 @@ from registry.base.units import Duration, show_count, to_count, to_flag, to_seco
 from registry.display.progress import byte_progress
 from registry.store.format.commits import RenameCommit
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Input, Version
+from registry.store.format.maps import Version
 from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
 from registry.store.store import Store
@@ -110,13 +110,6 @@ class Registry(Selection):
         jobs._origin = Origin(self._store, map_, commit) if map_ else None
         return jobs
 
-    def _order_of(self, named: Input) -> Any:
-        if named.order is None:
-            return None
-        from registry.store.storage.parquet import read_parquet
-
-        return read_parquet(self._store.files, named.order).select(["job_id"])
-
     def rename(self, name: str, to: str | None = None, *, arguments: Mapping[str, str] | None = None) -> None:
         """Rename a map, its arguments or both. If that is done already, or there is no such map, it does nothing."""
         self._rename(name, to, arguments)
@@ -131,7 +124,9 @@ class Registry(Selection):
             raise TypeError(f'arguments must be a dict of old and new names, such as {{"n": "size"}}, not {names!r}')
         if to is None and not names:
             raise ValueError("Say what to rename: give the map's new name, or arguments={old: new}.")
-        name, to = checked_name(None, name or ""), None if to is None else checked_name(None, to)
+        name = checked_name(None, name or "")
+        if to is not None:
+            to = checked_name(None, to)
 
         def decide(state: State) -> tuple[RenameCommit | None, bool]:
             commit = rename(state, name, to, names)
@@ -213,7 +208,8 @@ class Registry(Selection):
 
     def result(self, job_id: int) -> Any:
         """Wait for one job, and return what it returned."""
-        self._store.log.read().map_of(job_id := to_count(job_id, "job_id", minimum=0))
+        job_id = to_count(job_id, "job_id", minimum=0)
+        self._store.log.read().map_of(job_id)  # raises if there is no such job
         return next(Jobs(self, IdSet.of([job_id]), ()).results())
 
     def log(self, job_id: int) -> str:

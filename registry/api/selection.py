@@ -22,7 +22,7 @@ from registry.display.progress import job_progress
 from registry.display.status import Overview, Status
 from registry.reading import failures
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Map
+from registry.store.format.maps import Input, Map
 from registry.store.format.stages import NamedRows, StoredQuery
 from registry.store.format.state import State
 from registry.store.snapshot import Snapshot
@@ -88,11 +88,14 @@ class Selection:
             return list(state.stages)
         return [name for name in state.stages if name in self._followed or state.map_named(name).jobs & self._fixed]
 
+    def _check_origin(self, snapshot: Snapshot) -> None:
+        if self._origin:
+            self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
+
     def _check_known(self, snapshot: Snapshot, stages: Iterable[str] | None = None) -> None:
         """Raises unless the rows of its stages, or else of these, are known."""
         state = snapshot.state
-        if self._origin:
-            self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
+        self._check_origin(snapshot)
         for name, digest in self._followed.items():
             if not state.find_map(name) and any(name in map_.former_names for map_ in state.maps.values()):
                 raise ChangedError(f"Stage {name!r} has been renamed since these Jobs were made. Ask for it anew.")
@@ -117,6 +120,14 @@ class Selection:
     def _order(self, jobs: IdSet) -> Any:
         """The ids of `jobs` in this selection's order, or None if that is ascending."""
         return None
+
+    def _order_of(self, named: Input) -> Any:
+        """A table of the ids of a call's rows, in the order in which they were given. None if that is ascending."""
+        if named.order is None:
+            return None
+        from registry.store.storage.parquet import read_parquet
+
+        return read_parquet(self._store.files, named.order).select(["job_id"])
 
     def _subset(self, jobs: IdSet) -> "Jobs":
         raise NotImplementedError
@@ -320,19 +331,20 @@ class Selection:
 
     def _named_rows(self, maps: Iterable[Map]) -> dict[str, IdSet]:
         """On Jobs from `map`, a map's name means the rows that this process has given it, if it has given any."""
+        if not self._origin:
+            return {}
         found, mapped = {}, mapped_here(self._store)
-        for map_ in maps if self._origin else ():
+        for map_ in maps:
             if (jobs := mapped & map_.jobs) and map_.name not in self._store.log.read().stages:
                 found[map_.name] = jobs
                 if others := len(map_.jobs - jobs):
                     from registry.define.settling import tell
 
-                    tell(
-                        [
-                            f"{map_.name!r} stands for the {show_count(len(jobs), 'row')} that this script has mapped, "
-                            f"which leaves out {others:,}. On reg or reg[{map_.name!r}], it stands for all rows."
-                        ]
+                    notice = (
+                        f"{map_.name!r} stands for the {show_count(len(jobs), 'row')} that this script has mapped, "
+                        f"which leaves out {others:,}. On reg or reg[{map_.name!r}], it stands for all rows."
                     )
+                    tell([notice])
         return found
 
     def _complete(self, statement: "Statement", rows: Mapping[str, IdSet], *, with_results: bool) -> Snapshot | None:
@@ -342,13 +354,16 @@ class Selection:
         if not maps and not with_results:
             return None
         stages = [map_.name for map_ in maps if map_.name in state.stages]
-        stages += self._stage_names(state) if with_results else []
-        own = self._ids if with_results else IdSet()
+        own: IdSet | None = IdSet()
+        if with_results:
+            stages += self._stage_names(state)
+            own = self._ids
         awaited = None if own is None else IdSet.union([own, *(rows.get(map_.name, map_.jobs) for map_ in maps)])
         snapshot = self._wait(awaited, stages=stages).snapshot
         self._check_known(snapshot, stages)
-        named = IdSet.union(map_.jobs & rows.get(map_.name, map_.jobs) for map_ in statement.maps_read(snapshot.state))
-        jobs = named | self._among(snapshot) if with_results else named
+        jobs = IdSet.union(map_.jobs & rows.get(map_.name, map_.jobs) for map_ in statement.maps_read(snapshot.state))
+        if with_results:
+            jobs |= self._among(snapshot)
         if jobs - snapshot.done:
             raise failures.incomplete(self._store.files, snapshot, jobs)
         return snapshot
@@ -439,8 +454,7 @@ class Selection:
         for observation in self._follow(self._ids):
             snapshot = observation.snapshot
             self._before_answer(snapshot)
-            if self._origin:
-                self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
+            self._check_origin(snapshot)
             fresh = (snapshot.done & self._among(snapshot)) - given
             given |= fresh
             yield from with_arguments(files, snapshot, fresh, default)
@@ -462,7 +476,9 @@ class Selection:
                 return self._subset(sample_by(session, self._views(session, snapshot, jobs), by, n, seed))
         ranks = random.Random(seed).sample(range(len(jobs)), min(n, len(jobs)))
         order = self._order(jobs)
-        return self._subset(IdSet.of(jobs.at(sorted(ranks)) if order is None else (order[r].as_py() for r in ranks)))
+        if order is None:
+            return self._subset(IdSet.of(jobs.at(sorted(ranks))))
+        return self._subset(IdSet.of(order[rank].as_py() for rank in ranks))
 
     def info(self) -> "Info":
         """What each map is, and what its results were made from. It runs none of your code."""
