@@ -88,9 +88,12 @@ def _check(key: str, value: Any) -> Any:
         if not isinstance(value, list) or not all(isinstance(each, str) and each for each in value):
             raise TypeError(f'ignore must be a list of names, such as ["numpy", "$USER", "logs/*"], not {value!r}')
         return tuple(value)
-    expected: type = str if key == "backend" else dict
-    if not isinstance(value, expected):
-        raise TypeError(f"{key} must be {'a name' if key == 'backend' else f'a table, [{key}]'}, not {value!r}")
+    if key == "backend":
+        if not isinstance(value, str):
+            raise TypeError(f"backend must be a name, not {value!r}")
+        return value
+    if not isinstance(value, dict):
+        raise TypeError(f"{key} must be a table, [{key}], not {value!r}")
     return _check_table(key, value)
 
 

@@ -44,29 +44,31 @@ def examine(location: str, options: Mapping[str, Any], timeout: float) -> Iterat
     place = open_files(location)
     if place.folder and not os.path.isdir(place.folder):
         raise ValueError(f"There is no folder {location}. Give the one where you will keep registries.")
-    trial, stage = f"{location.rstrip('/')}/batchreg-doctor-{random_name()}", "settings"
+    trial = f"{location.rstrip('/')}/batchreg-doctor-{random_name()}"
+    check = "settings"  # the one that an error is put down to
     try:
         config = load_config()
         request = make_request(config, {**options, "unattended": False})
         yield _settings(config, options)
-        stage = "storage"
+        check = "storage"
         store = Store(trial, create=True)  # which tests the exclusive create
-        yield Finding(stage, True, f"in {place.url}, only one writer can create a file")
-        stage, driver = "script", Driver(store)
+        yield Finding(check, True, f"in {place.url}, only one writer can create a file")
+        check = "script"
+        driver = Driver(store)
         MapCall(describe_machine, [range(1)], None, None, (None, None), "error").commit(store, config)
         script = submitting.submit_script(store, driver.watch, config, None, request)
-        yield Finding(stage, True, "this is what is submitted" if script else "this backend has none", script or "")
-        stage, began = "job", time.monotonic()
+        yield Finding(check, True, "this is what is submitted" if script else "this backend has none", script or "")
+        check = "job"
+        began = time.monotonic()
         node = _run_job(driver, config, request, timeout)
-        yield Finding(
-            stage, True, f"it ran on {node['host']}, and was back in {show_seconds(time.monotonic() - began)}"
-        )
+        took = show_seconds(time.monotonic() - began)
+        yield Finding(check, True, f"it ran on {node['host']}, and was back in {took}")
         yield _compare(json.loads(describe_machine(0)), node)
     except RegistryError as error:
         summary, _, details = str(error).partition("\n")
-        yield Finding(stage, False, summary, details)
+        yield Finding(check, False, summary, details)
     finally:
-        if stage != "settings":
+        if check != "settings":
             _delete(open_files(trial))
 
 

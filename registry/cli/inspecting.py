@@ -86,8 +86,10 @@ def log(
         jobs = _only(jobs, job_id)
     if follow:
         logs = _followed_logs(jobs, whole_lines=job_id is None or search is not None)
+    elif worker is None:
+        logs = _job_logs(jobs)
     else:
-        logs = _job_logs(jobs) if worker is None else _worker_logs(jobs, worker)
+        logs = _worker_logs(jobs, worker)
     if search is not None:
         try:
             logs = _matching(logs, re.compile(search))
@@ -115,7 +117,7 @@ def _only(jobs: "Selection", job_id: int) -> "Selection":
     from registry.store.format.ids import IdSet
 
     snapshot = jobs._store.snapshot()
-    snapshot.state.map_of(job_id)
+    snapshot.state.map_of(job_id)  # raises if there is no such job
     return jobs._subset(jobs._among(snapshot) & IdSet.of([job_id]))
 
 
@@ -200,7 +202,10 @@ def info(registry: str, map_name: str | None, source: bool, as_json: bool) -> No
     """
     reg = existing(registry)
     found = (reg if map_name is None else reg[map_name]).info()
-    show_json(found._as_json(with_source=source)) if as_json else show(found._text(with_source=source))
+    if as_json:
+        show_json(found._as_json(with_source=source))
+    else:
+        show(found._text(with_source=source))
 
 
 COMMANDS = (info, errors, log, report)

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def _finish(summary: "Summary", as_json: bool) -> None:
-    show_json(asdict(summary)) if as_json else show(summary)
+    if as_json:
+        show_json(asdict(summary))
+    else:
+        show(summary)
     if not summary.ok:
         sys.exit(1)
 

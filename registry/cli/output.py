@@ -32,7 +32,10 @@ def show_status(status: "Status", as_json: bool) -> None:
 
 def show_outcome(sentence: str, data: dict[str, Any], as_json: bool) -> None:
     """What a command that changes something has done."""
-    show_json(data) if as_json else say(sentence)
+    if as_json:
+        show_json(data)
+    else:
+        say(sentence)
 
 
 def show_json_array(items: Iterable[bytes | memoryview]) -> None:
@@ -56,7 +59,9 @@ def show_table(schema: Any, batches: Iterable[Any], as_json: bool) -> None:
         return show_json_array(joined(json_rows(names, batch), ",\n")[:-2] for batch in batches if len(batch))
 
     def cell(value: Any) -> str:
-        return "NULL" if value is None else readable(value) if has_objects(value) else to_text(value)
+        if value is None:
+            return "NULL"
+        return readable(value) if has_objects(value) else to_text(value)
 
     def pages() -> Iterator[list[list[str]]]:
         for batch in batches:

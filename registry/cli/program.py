@@ -65,12 +65,15 @@ class Program(click.Group):
             if sys.flags.dev_mode:  # python -X dev -m registry ...
                 raise
             _discard_output()
-            # A traceback in the middle is the user's own text.
-            story, mark, way_out = (
-                str(error).rpartition("\n") if isinstance(error, IncompleteError) else ("", "", error)
-            )
-            say(f"Error: {story}{mark}{_respelled(str(way_out))}")
+            say(f"Error: {_message_of(error)}")
             ctx.exit(2 if isinstance(error, TypeError | ValueError) else 1)
+
+
+def _message_of(error: Exception) -> str:
+    if isinstance(error, IncompleteError):  # a traceback in the middle is the user's own text
+        story, line_end, way_out = str(error).rpartition("\n")
+        return story + line_end + _respelled(way_out)
+    return _respelled(str(error))
 
 
 def _respelled(message: str) -> str:

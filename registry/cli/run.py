@@ -78,7 +78,11 @@ def run(
         raise ChangedError(str(error).replace(f"function {function.__name__}", what)) from None
     if dry_run:
         script = submitting.submit_script(jobs._store, jobs._driver.watch, config, jobs._ids, request)
-        return show_json({"script": script}) if as_json else show((script or "").rstrip("\n"))
+        if as_json:
+            show_json({"script": script})
+        else:
+            show((script or "").rstrip("\n"))
+        return
     jobs._submit(options)
     status = jobs.status() if no_wait else jobs.wait()
     show_status(status, as_json)

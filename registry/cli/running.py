@@ -14,6 +14,8 @@ from registry.dispatch.submit.options import OPTIONS
 if TYPE_CHECKING:
     from registry.api.selection import Selection
 
+_NOTHING_TO_SUBMIT = "There is nothing to submit."
+
 _yes_flag = click.option("--yes", "-y", is_flag=True, help="Don't ask.")
 
 
@@ -64,27 +66,31 @@ def submit(jobs: "Selection", dry_run: bool, as_json: bool, **options: Any) -> N
     Example:
       batchreg submit runs/a --backend slurm --chunks 300 --walltime 2h --memory 4GB
     """
-    nothing = "There is nothing to submit."
-    if not dry_run:
-        handed, added = jobs._submit(options)
-        count = len(handed)
-        said = [f"Submitted {show_count(count, 'job')}."] if count else []
-        said += [f"Added {show_count(added, 'worker')} to the running jobs."] if added else []
-        return show_outcome(
-            " ".join(said) or nothing, {"submitted": count} | ({"added_workers": added} if added else {}), as_json
-        )
+    if dry_run:
+        return _show_script(jobs, options, as_json)
+    handed, added = jobs._submit(options)
+    sentences, data = [], {"submitted": len(handed)}
+    if handed:
+        sentences.append(f"Submitted {show_count(len(handed), 'job')}.")
+    if added:
+        sentences.append(f"Added {show_count(added, 'worker')} to the running jobs.")
+        data["added_workers"] = added
+    show_outcome(" ".join(sentences) or _NOTHING_TO_SUBMIT, data, as_json)
+
+
+def _show_script(jobs: "Selection", options: dict[str, Any], as_json: bool) -> None:
     from registry.base.config import load_config
     from registry.dispatch.submit import submitting
     from registry.dispatch.submit.request import make_request
 
     config = load_config()
-    arguments = (jobs._store, jobs._driver.watch, config, jobs._ids, make_request(config, options))
+    script = submitting.submit_script(jobs._store, jobs._driver.watch, config, jobs._ids, make_request(config, options))
     if as_json:
-        show_json({"script": submitting.submit_script(*arguments)})
-    elif script := submitting.submit_script(*arguments):
+        show_json({"script": script})
+    elif script:
         show(script.rstrip("\n"))
     else:
-        say(nothing if script is None else "This backend has no job script to show.")
+        say(_NOTHING_TO_SUBMIT if script is None else "This backend has no job script to show.")
 
 
 @click.command()
