@@ -22,7 +22,7 @@ _LARGE = 1 << 16  # bytes a row
 
 
 def warn_of_look_alikes(store: Store, map_: Map, added: Part) -> None:
-    earlier = map_.parts[:1] + map_.parts[1:][-1:]
+    earlier = map_.parts[:1] + map_.parts[1:][-1:]  # the first and the last
     axes = [axis for part in (*earlier, added) for axis in part.axes if axis.row_bytes < _LARGE]
     for name, tags in by_name({column: None for axis in axes for column in axis.columns}, ARGUMENT).items():
         if IDENTITY in tags or len(tags.keys() & {"bool", "int", "float"}) > 1:

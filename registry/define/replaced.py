@@ -26,8 +26,10 @@ def with_edited_code(rows: CallRows, map_: Map, others: IdSet) -> dict[str, IdSe
             for module, name, digest in rows.named_code:
                 if pc.match_substring(column.cast(pa.large_binary()), digest).true_count:
                     given.setdefault((module, name), set()).add(digest)
+    if not given:
+        return {}
     found: dict[str, list[int]] = {}
-    for ids, column in _pickles(JobRows(rows.store.files, map_.parts, others)) if given else ():
+    for ids, column in _pickles(JobRows(rows.store.files, map_.parts, others)):
         for (module, name), digests in given.items():
             is_suspect = pc.match_substring(column, name.encode())
             for digest in digests:
@@ -91,7 +93,9 @@ def _lacking(rows: CallRows, axis: Axis, old: JobRows) -> IdSet:
             yield from zip(row_keys(_only(table, names)), table["job_id"].to_pylist(), strict=True)
 
     there = {key for key, _ in keys(JobRows.of(rows.files, [axis], axis.rows).tables())}
-    return IdSet.of(job_id for key, job_id in keys(old.tables()) if key not in there) if there else old.jobs
+    if not there:
+        return old.jobs
+    return IdSet.of(job_id for key, job_id in keys(old.tables()) if key not in there)
 
 
 def _only(table: pa.Table, names: Sequence[str]) -> pa.Table:

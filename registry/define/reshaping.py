@@ -163,9 +163,11 @@ def rename(state: State, name: str, to: str | None, arguments: Mapping[str, str]
     if both := sorted(arguments.keys() & set(arguments.values())):
         raise ValueError(f"{both[0]!r} is both an old name and a new one. Rename in two steps, through another name.")
     map_, other = state.find_map(name), state.find_map(to)
-    if map_ is None or (other and other is not map_ and name in other.former_names and map_.number > other.number):
-        return None  # the second: it was renamed, and a new map has taken its old name
+    if map_ is None:
+        return None
     if other and other is not map_:
+        if name in other.former_names and map_.number > other.number:
+            return None  # it was renamed, and a new map has taken its old name
         raise ValueError(f"There is a map {to!r} already. Choose another name, or remove it: reg[{to!r}].remove()")
     arguments = {old: new for old, new in arguments.items() if _is_left_to_do(map_, old, new)}
     if to == name and not arguments:
@@ -201,9 +203,8 @@ def _with_names(map_: Map, names: Mapping[str, str]) -> Map:
 
     def of_axis(axis: Axis) -> Axis:
         columns, heavy = (tuple(renamed_column(each, names) for each in own) for own in (axis.columns, axis.heavy))
-        return replace(
-            axis, columns=columns, heavy=heavy, stored_as=axis.stored_as or axis.columns if axis.files else ()
-        )
+        stored_as = (axis.stored_as or axis.columns) if axis.files else ()
+        return replace(axis, columns=columns, heavy=heavy, stored_as=stored_as)
 
     def of_added(added: AddedArgument) -> AddedArgument:
         values = (replace(each, axis=of_axis(each.axis)) for each in added.values)
@@ -211,7 +212,7 @@ def _with_names(map_: Map, names: Mapping[str, str]) -> Map:
 
     def of_version(version: Version) -> Version:
         seed_by = version.seed_by and sorted(renamed(version.seed_by))
-        keywords = version.keywords or version.arguments if version.call == "keyword" else ()
+        keywords = (version.keywords or version.arguments) if version.call == "keyword" else ()
         return replace(version, arguments=renamed(version.arguments), seed_by=seed_by, keywords=keywords)
 
     firsts = {names.get(each, each): map_.shape.first_name(each) for each in map_.arguments}
@@ -235,11 +236,11 @@ def _with_names(map_: Map, names: Mapping[str, str]) -> Map:
 def _reading(stage: Stage, old: str, new: str, why: str) -> Stage:
     """Its SQL has the old names, so it can't be evaluated. It must still tell which maps are above it."""
 
+    def renamed(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(new if each == old else each for each in names)
+
     def of_query(query: StoredQuery) -> StoredQuery:
-        maps, stages, tables = (
-            tuple(new if each == old else each for each in names) for names in (query.maps, query.stages, query.tables)
-        )
-        return replace(query, maps=maps, stages=stages, tables=tables)
+        return replace(query, maps=renamed(query.maps), stages=renamed(query.stages), tables=renamed(query.tables))
 
     axes = tuple(replace(axis, query=axis.query and of_query(axis.query)) for axis in stage.recipe.axes)
     const = {name: of_query(query) for name, query in stage.recipe.const.items()}

@@ -44,7 +44,9 @@ class TrackedFiles:
         const = tuple(sorted(map(os.fsdecode, self._const))) if self._const or not old else old.const
         if now := find_changes(self._paths, before, self._folder):
             return replace(commit, tracked=Tracked(names, write_index(self._files, map_, before | now), const))
-        return replace(commit, tracked=Tracked(names, old.index, const)) if old and names != old.arguments else commit
+        if old and names != old.arguments:
+            return replace(commit, tracked=Tracked(names, old.index, const))
+        return commit
 
 
 def changed_files(files: Files, map_: Map, old: FileRef, jobs: IdSet) -> dict[bytes, IdSet]:
@@ -53,13 +55,17 @@ def changed_files(files: Files, map_: Map, old: FileRef, jobs: IdSet) -> dict[by
     before, now = read_index(files, old), read_index(files, map_.tracked.index)
     differences = ((path, first_difference(path, found, now[path])) for path, found in before.items() if path in now)
     edited = {path: file for path, file in differences if file}
-    const, found = set(map(os.fsencode, map_.tracked.const)), dict[bytes, list[int]]()
-    for table in JobRows(files, map_.parts, jobs).tables() if edited.keys() - const else ():
-        for rows, values in _paths_in(table, map_.tracked.arguments):
-            for job_id, path in zip(table["job_id"].take(rows).to_pylist(), values.to_pylist(), strict=True):
-                if path in edited:
-                    found.setdefault(edited[path], []).append(job_id)
-    return {file: IdSet.of(ids) for file, ids in found.items()} | {edited[path]: jobs for path in edited.keys() & const}
+    const = set(map(os.fsencode, map_.tracked.const))
+    ids_by_file: dict[bytes, list[int]] = {}
+    if edited.keys() - const:
+        for table in JobRows(files, map_.parts, jobs).tables():
+            for rows, values in _paths_in(table, map_.tracked.arguments):
+                for job_id, path in zip(table["job_id"].take(rows).to_pylist(), values.to_pylist(), strict=True):
+                    if path in edited:
+                        ids_by_file.setdefault(edited[path], []).append(job_id)
+    in_arguments = {file: IdSet.of(ids) for file, ids in ids_by_file.items()}
+    in_const = {edited[path]: jobs for path in edited.keys() & const}
+    return in_arguments | in_const
 
 
 def paths_of_axes(files: Files, axes: Iterable[Axis], names: Sequence[str]) -> Iterator[bytes]:
@@ -93,9 +99,10 @@ def _paths_in(table: pa.Table, names: Sequence[str]) -> Iterator[tuple[pa.Array,
         for tag, column in cells.items():
             rows = pc.indices_nonzero(column.is_valid())
             if tag in _TEXTS:
-                rows, column = (
-                    (rows, column.drop_null()) if tag == "str" else (pc.list_parent_indices(column), column.flatten())
-                )
+                if tag == "str":
+                    column = column.drop_null()
+                else:
+                    rows, column = pc.list_parent_indices(column), column.flatten()
                 yield rows.filter(column.is_valid()), column.drop_null().cast(pa.binary())
             elif tag == "pickle":
                 loaded = [_paths_of(name, _PathLoader(name, data).load()) for data in column.drop_null().to_pylist()]
@@ -125,8 +132,9 @@ def _no_path(name: str) -> TypeError:
 def read_index(files: Files, ref: FileRef) -> dict[bytes, Found]:
     paths, *columns = (column.to_pylist() for column in read_parquet(files, ref).columns)
     rows: list[Any] = list(zip(*columns, strict=True))
-    if len(found := dict(zip(paths, zip(rows), strict=True))) == len(paths):  # no folders
-        return dict(found)
+    singly: dict[bytes, Found] = dict(zip(paths, zip(rows), strict=True))
+    if len(singly) == len(paths):  # no path has several files, as a folder may
+        return singly
     gathered: dict[bytes, list[FileFacts]] = {}
     for path, row in zip(paths, rows, strict=True):
         gathered.setdefault(path, []).append(row)

@@ -45,7 +45,8 @@ class Delimited:
             head = list(islice(file, HEAD_LINES))
         header = find_header(path, head, parameters)
         completed = with_row_names(header, head, parameters)
-        self.header_line, self.separator, self._header = header = completed or header
+        header = completed or header
+        self.header_line, self.separator, self._header = header
         # In these files, a row that is short may lack any of its cells, not just the last.
         self._needs_all_cells = bool(completed) or self.separator in (" ", SPACES)
         self._has_row_names = not self._header[0] and any(row.cells[0] for row in rows_below(header, head)[:1])

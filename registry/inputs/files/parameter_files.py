@@ -143,7 +143,7 @@ def _read_json_lines(path: str, parameters: Sequence[str], defaults: Mapping[str
     names = dict(zip(counts, _spelled(path, list(counts), parameters), strict=True))
     absent = {key: defaults.get(name) for key, name in names.items()}
     for key, default in absent.items():
-        if counts[key] < total and not _is_plain(default):
+        if counts[key] < total and not _is_copyable(default):
             line = next(line for line, row in _json_objects(path, encoding) if key not in row)
             problem = f"there is no key {key!r}, and its default, a {type(default).__name__}, can't stand in for it."
             raise at_line(path, line, f"{problem} Give every line that key, or make the default None.")
@@ -152,12 +152,12 @@ def _read_json_lines(path: str, parameters: Sequence[str], defaults: Mapping[str
         yield {name: [row.get(key, absent[key]) for row in rows] for key, name in names.items()}
 
 
-def _is_plain(value: Any) -> bool:
+def _is_copyable(value: Any) -> bool:
     """Whether a stored copy is as good as the value itself, which it is not for a sentinel or a connection."""
     if type(value) is dict:
-        return all(map(_is_plain, value.items()))
+        return all(map(_is_copyable, value.items()))
     if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
+        return all(map(_is_copyable, value))
     return value is None or type(value) in (bool, int, float, str, bytes)
 
 
@@ -170,9 +170,9 @@ def _json_objects(path: str, encoding: str) -> Iterator[tuple[int, dict[str, Any
             try:
                 row = decoder.decode(text.lstrip("\ufeff"))  # files joined with `cat` keep their marks
             except (ValueError, RecursionError) as error:
-                cause = (
-                    f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-                )
+                cause = str(error)
+                if isinstance(error, json.JSONDecodeError):
+                    cause = f"{error.msg} at character {error.pos + 1}"
                 raise at_line(path, line, f"{cause}. Each line must be one whole JSON object.") from None
             if not isinstance(row, dict) or not row:
                 raise at_line(path, line, 'each line must be one JSON object of arguments, like {"n": 10}.')

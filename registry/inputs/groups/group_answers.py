@@ -15,6 +15,8 @@ from registry.values.decode import argument_encodings
 from registry.values.duck_types import plain_column, python_values
 from registry.values.identity import argument_prefix
 
+_ROWS_AT_ONCE = 1 << 16
+
 
 class AnswerSource(ArrowSource):
     kind = "table"
@@ -52,7 +54,7 @@ def _sorts_by_value(kind: pa.DataType) -> bool:
 
 def _identities(cells: dict[str, pa.Array], length: int) -> pa.ChunkedArray:
     def block(start: int) -> pa.Array:
-        own = {tag: column.slice(start, 1 << 16) for tag, column in cells.items()}
-        return arrays.binaries(argument_encodings(own, min(1 << 16, length - start), argument_prefix("")))
+        own = {tag: column.slice(start, _ROWS_AT_ONCE) for tag, column in cells.items()}
+        return arrays.binaries(argument_encodings(own, min(_ROWS_AT_ONCE, length - start), argument_prefix("")))
 
-    return pa.chunked_array(map(block, range(0, length, 1 << 16)), pa.binary())
+    return pa.chunked_array(map(block, range(0, length, _ROWS_AT_ONCE)), pa.binary())

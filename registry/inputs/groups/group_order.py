@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from registry.base.errors import StorageError
 
 SORT_BYTES = 32 << 20  # the rows that are sorted at once
-FAN_OUT = 128  # more parts than about this are made in several rounds, or their pieces would be tiny
+FAN_OUT = 128  # more parts than about this are made in several passes, or their pieces would be tiny
 NUMBER = "\0group"
 
 # Ranges of groups with their rows: one table for several groups, or any number of tables for one group.

@@ -38,7 +38,7 @@ class GroupTable:
 
     def _describe(self, schema: pa.Schema, by: list[str]) -> None:
         if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
-            raise ValueError(f"The table has several columns named {repeated[0]!r}. Rename all but one.")
+            raise _several_columns(repeated[0])
         check_keys(by, schema.names)
         self.schema, self.key_columns, self.digest_columns = schema, by, schema.names
         self.heading = sha256(repr((self.kind, [(each.name, str(each.type)) for each in schema])).encode()).digest()
@@ -95,7 +95,7 @@ class PandasSource(ArrowSource):
         labels, parts = [*frame.columns, *frame.index.names], parts_of(frame)
         check_keys(by, [label for label in labels if isinstance(label, str)])
         if repeated := [name for name in by if list(frame.columns).count(name) > 1]:
-            raise ValueError(f"The table has several columns named {repeated[0]!r}. Rename all but one.")
+            raise _several_columns(repeated[0])
         self._keys = [parts[labels.index(name)] for name in by]
         table = pack(frame)
         self.schema, self.digest_columns = table.schema, []
@@ -154,6 +154,10 @@ def _factorize(key: Any) -> Any:
         return key.factorize(sort=True)
     except TypeError:  # values without an order stay in the order that they come in
         return key.factorize()
+
+
+def _several_columns(name: str) -> ValueError:
+    return ValueError(f"The table has several columns named {name!r}. Rename all but one.")
 
 
 def check_keys(by: list[str], names: list[str]) -> None:
