@@ -136,7 +136,9 @@ def judge_worker(evidence: Evidence) -> End | None:
     """None while any of its processes may be alive."""
     if evidence.heard:
         ends = [end for heard in evidence.heard if (end := _judge_process(evidence, heard))]
-        end = max(ends, key=lambda end: end.cause != Cause.FINISHED) if len(ends) == len(evidence.heard) else None
+        if len(ends) < len(evidence.heard):
+            return None
+        end: End | None = max(ends, key=lambda end: end.cause != Cause.FINISHED)
     else:
         end = _judge_unheard(evidence)
     if end is None or end.cause not in (Cause.DIED, Cause.PREEMPTED):
@@ -161,7 +163,8 @@ def _judge_unheard(evidence: Evidence) -> End | None:
 
 def _judge_process(evidence: Evidence, heard: Heard) -> End | None:
     worker, state, now, beat = evidence.worker, evidence.state, evidence.now, heard.beat
-    said, is_silent = _last_words(state), now - beat.time > worker_silence(state, evidence.lost_after)
+    said = _last_words(state)
+    is_silent = now - beat.time > worker_silence(state, evidence.lost_after)
     if beat.end and (state is None or is_gone(state) or is_silent):
         cause = next((cause for cause in Cause if cause == beat.end), Cause.DIED)
         if cause == Cause.PREEMPTED and _cause(said) != Cause.DIED:  # all that the worker knew of was a signal

@@ -215,7 +215,8 @@ class Monitor:
         end = max(health.ended, key=lambda end: (end.worker[0], end.cause != Cause.FINISHED, end.time))
         launches = len(health.launches)
         reason = f"worker {end.worker[0]}.{end.worker[1]} is gone: {end.reason}"
-        reason += f" (launch {launches} of its submission)" if launches > 1 else ""
+        if launches > 1:
+            reason += f" (launch {launches} of its submission)"
         log = self._log_end(end.worker)
         if log is None and not (self._is_copy or end.has_started or end.is_cancelled):
             return f"{reason}. It wrote no log: can the nodes see {self._store.files.url}?"

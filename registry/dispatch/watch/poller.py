@@ -41,7 +41,8 @@ class Poller:
             self._ask(launches, steps)
             return self._answer
         is_stale = self._answer.launches != launches
-        is_due = time.monotonic() - self._asked >= (1 if eager or is_stale else self._interval) or (eager and is_stale)
+        interval = 1 if eager or is_stale else self._interval
+        is_due = (eager and is_stale) or time.monotonic() - self._asked >= interval
         if is_due and not (self._thread and self._thread.is_alive()):
             self._asked = time.monotonic()
             self._interval = 2 if is_stale else min(1.5 * self._interval, 60, max(2, self._longest_interval))

@@ -42,7 +42,7 @@ def busy(run: Run) -> set[WorkerId]:
 def replacement(situation: Situation, *, respects_cancels: bool = False, is_kept_warm: bool = False) -> Launch | None:
     """The workers that are missing, if there is work for them or they are kept warm for work to come."""
     crew, launch = situation.crew, _next_launch(situation)
-    workers = _without_cancelled(situation) if respects_cancels and launch.cancelled else crew.workers
+    workers = _without_cancelled(situation, launch) if respects_cancels and launch.cancelled else crew.workers
     count = workers - len(situation.active)
     if not is_kept_warm:
         idle = set(situation.active) - busy(situation.run)
@@ -82,7 +82,8 @@ def is_hopeless(situation: Situation, launch: Launch) -> bool:
 def is_due(situation: Situation, launch: Launch) -> bool:
     """Launches that bring nothing come ever further apart."""
     last = max(number for number, each in enumerate(situation.crew.launches) if not each.manual_processes)
-    return bool(situation.now - situation.health.time_of(last) >= min(60, 0.25 * 2 ** min(launch.empty_launches, 8)))
+    pause = min(60, 0.25 * 2 ** min(launch.empty_launches, 8))
+    return bool(situation.now - situation.health.time_of(last) >= pause)
 
 
 def _next_launch(situation: Situation) -> Launch:
@@ -103,6 +104,12 @@ def _next_launch(situation: Situation) -> Launch:
     is_excused = latest is not None and latest.cause in excuses and last.ids != []
     if latest and latest.is_cancelled and not latest.has_started:  # some sites refuse a job in that way
         is_excused = False
+    if has_progress:
+        empty_launches = 0
+    elif is_excused:
+        empty_launches = last.empty_launches
+    else:
+        empty_launches = last.empty_launches + 1
     allowed_for = {each for launch in crew.launches for each in launch.cancelled}
     cancelled = {health.id_of(end.worker) or str(end.worker) for end in health.ended if end.is_cancelled}
     return Launch(
@@ -110,7 +117,7 @@ def _next_launch(situation: Situation) -> Launch:
         situation.now,
         situation.driver,
         situation.left,
-        empty_launches=0 if has_progress else last.empty_launches + (not is_excused),
+        empty_launches=empty_launches,
         advances=advances,
         resource_levels=levels,
         cancelled=tuple(sorted(cancelled - allowed_for)),
@@ -135,7 +142,7 @@ def _resource_levels(situation: Situation) -> dict[str, int]:
     return levels
 
 
-def _without_cancelled(situation: Situation) -> int:
+def _without_cancelled(situation: Situation, launch: Launch) -> int:
     """How many workers there may be, if none takes the place of one that was cancelled or that had finished."""
     crew, ended = situation.crew, situation.health.ended
     finished = sum(end.cause == Cause.FINISHED for end in ended)
@@ -143,5 +150,5 @@ def _without_cancelled(situation: Situation) -> int:
         crew.launches[end.worker[0]] is situation.last and end.cause != Cause.FINISHED and not end.is_cancelled
         for end in ended
     )
-    remaining = crew.workers - len(_next_launch(situation).cancelled) * crew.options.nodes - finished
+    remaining = crew.workers - len(launch.cancelled) * crew.options.nodes - finished
     return min(crew.workers, max(remaining, len(situation.active) + just_lost))

@@ -69,7 +69,8 @@ class Limiter:
         for name, amount in spent.items():
             self._spent[name] += amount
         self._paying.update(spent.keys())
-        self._succeeded += is_done
+        if is_done:
+            self._succeeded += 1
         if got_through:
             self._pace.got_through(began)
         if self._succeeded >= _MOST_UNREPORTED and (unknown := self._unknown_cost()):
@@ -145,14 +146,14 @@ class Limiter:
         active = [each for each in others.values() if each.is_active]
         self._members = len(active) + 1
         own = Account(
-            self._own.turns + 1,
-            is_active,
-            dict(self._spent),
-            dict(self._paying),
-            self._reservations(active) if is_active else {},
-            is_active and bool(self._unknown_cost()) and not any(each.is_probing for each in active),
-            self._pauses,
-            self._pause_seconds,
+            turns=self._own.turns + 1,
+            is_active=is_active,
+            spent=dict(self._spent),
+            paying=dict(self._paying),
+            reserved=self._reservations(active) if is_active else {},
+            is_probing=is_active and bool(self._unknown_cost()) and not any(each.is_probing for each in active),
+            pauses=self._pauses,
+            pause_seconds=self._pause_seconds,
         )
         return others | {self._member: own}
 
@@ -168,12 +169,16 @@ class Limiter:
     def _reservations(self, active: list[Account]) -> dict[str, float]:
         reserved = {}
         for name, total in self._limits.totals.items():
-            committed, cost = max(0.0, self._committed[name]) if self._expected else 0.0, self._cost(name)
+            committed = max(0.0, self._committed[name]) if self._expected else 0.0
+            cost = self._cost(name)
+            if not cost:
+                reserved[name] = committed
+                continue
             free = total - self._all_spent(name) - sum(each.reserved.get(name, 0) for each in self._others.values())
-            calls = math.floor((free - committed) / cost + _ROUNDING) if cost else 0
+            calls = math.floor((free - committed) / cost + _ROUNDING)
             lately = self._spent[name] - self._own.spent.get(name, 0)
-            wanted = max(self._concurrency, math.ceil(2 * lately / cost)) if cost else 0
-            reserved[name] = committed + (cost or 0) * max(0, min(wanted, math.ceil(calls / self._members)))
-            if cost and calls < 1 and not self._expected and not any(each.reserved.get(name) for each in active):
+            wanted = max(self._concurrency, math.ceil(2 * lately / cost))
+            reserved[name] = committed + cost * max(0, min(wanted, math.ceil(calls / self._members)))
+            if calls < 1 and not self._expected and not any(each.reserved.get(name) for each in active):
                 self.stop_reason = f"another call would pass the limit of {total:g} {name}"
         return reserved

@@ -41,7 +41,8 @@ class Pace:
 
     def begin(self, now: float, costs: Mapping[str, float]) -> None:
         """`costs` are what the call is expected to spend."""
-        self._first_begin = now if self._first_begin is None else self._first_begin
+        if self._first_begin is None:
+            self._first_begin = now
         self._last_begin = max(self._last_begin + 1 / self._rate_found(now), now - _CATCH_UP / 2)
         for name in self._rates:
             self._free_at[name] = max(self._free_at[name], now - _CATCH_UP, self.paused_until)
@@ -75,8 +76,11 @@ class Pace:
             self._found *= _CUT
             return
         # Between two refusals, the service has let through what it allows. Before the first, it may allow a burst.
-        since = max(self._first_begin, self._refused_at - 10) if self._refused_before is None else self._refused_before
-        until = now if self._refused_before is None and self._refused_at - since < _SETTLED else self._refused_at
+        if self._refused_before is None:
+            since = max(self._first_begin, self._refused_at - 10)
+            until = now if self._refused_at - since < _SETTLED else self._refused_at
+        else:
+            since, until = self._refused_before, self._refused_at
         if count := sum(began >= since for began in self._through):
             self._found = _CUT * min(self._found, count / max(until - since, 0.01))
         else:  # the service is down, which says nothing of its limit
