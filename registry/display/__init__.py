@@ -1,1 +1,1 @@
-"""What people see: progress and the report."""
+"""What people see: status, progress and `info`."""

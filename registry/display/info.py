@@ -42,8 +42,9 @@ class Info:
         views = Views(session, snapshot, jobs, [map_.name])
         results = views.results_table().values[len(map_.arguments) :] if jobs & snapshot.done else []
         stage = snapshot.state.stages.get(map_.name)
-        const = {label[6:]: "?" for label in version.dependencies if label.startswith("const ")}
+        const = {label.removeprefix("const "): "?" for label in version.dependencies if label.startswith("const ")}
         has_moved = version.seed is not None and (map_.shape.added or map_.shape.first_names)
+        queries = stage.recipe.queries if stage else ()
         return {
             "name": map_.name,
             "jobs": len(jobs),
@@ -55,9 +56,7 @@ class Info:
             "seed": version.seed,
             "seed_by": version.seed_by,
             "seed_note": _SEEDS_KEPT if has_moved else None,
-            "queries": [{"sql": each.sql, "by": each.by, "reads": each.above} for each in stage.recipe.queries]
-            if stage
-            else [],
+            "queries": [{"sql": each.sql, "by": each.by, "reads": each.above} for each in queries],
             "versions": [self._of_version(map_, each, jobs) for each in map_.versions.values()],
         }
 
@@ -139,15 +138,18 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     outdated = f", {facts['outdated']:,} outdated" if facts["outdated"] else ""
     yield f"{facts['name']}: {show_count(facts['jobs'], 'job')}, {facts['done']:,} done{outdated}"
     for name, known in facts["arguments"].items():
-        spread = f"{known['distinct']:,} values, from {known['min']:.60} to {known['max']:.60}" if known else ""
-        yield f"  argument {name}: {', '.join(f'{each:.60}' for each in known.get('values', ())) or spread}"
+        values = ", ".join(f"{each:.60}" for each in known.get("values", ()))
+        if known and not values:
+            values = f"{known['distinct']:,} values, from {known['min']:.60} to {known['max']:.60}"
+        yield f"  argument {name}: {values}"
     if facts["result_columns"]:
         yield f"  result columns: {', '.join(facts['result_columns'])}"
     yield from (f"  const {name}: {value}" for name, value in facts["const"].items())
-    by = f", by {', '.join(facts['seed_by'])}" if facts["seed_by"] else ""
-    yield (
-        "  not seeded" if facts["seed"] is None else f"  seed {facts['seed']}{by}. {facts['seed_note'] or ''}".rstrip()
-    )
+    if facts["seed"] is None:
+        yield "  not seeded"
+    else:
+        by = f", by {', '.join(facts['seed_by'])}" if facts["seed_by"] else ""
+        yield f"  seed {facts['seed']}{by}. {facts['seed_note'] or ''}".rstrip()
     for query in facts["queries"]:
         grouped = f" by {', '.join(query['by'])}" if query["by"] else ""
         yield f"  query on {', '.join(query['reads'])}: {' '.join((query['sql'] or 'all rows').split())}{grouped}"
@@ -158,15 +160,19 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 def _version_lines(version: dict[str, Any]) -> Iterator[str]:
     aside = f", {version['set_aside']:,} set aside" if version["set_aside"] else ""
     made = f", made {version['made']}" if version["made"] else ""
-    name = version["id"] + " (current)" * version["is_current"]
-    yield f"  version {name}{made}: {show_count(version['results'], 'result')}{aside}"
-    software = [f"Python {version['python']}", *([f"git {version['git'][:12]}"] if version["git"] else [])]
+    current = " (current)" if version["is_current"] else ""
+    yield f"  version {version['id']}{current}{made}: {show_count(version['results'], 'result')}{aside}"
+    software = [f"Python {version['python']}"]
+    if version["git"]:
+        software.append(f"git {version['git'][:12]}")
     for name, each in version["libraries"].items():
         now = "" if each["now"] == each["version"] else f" (now {each['now'] or 'not installed'})"
         software.append(f"{name} {each['version']}{now}")
     yield f"    {', '.join(software)}"
     used = sorted(version["used"], key=lambda each: not each["differs"])
-    yield from (f"    {each['kind']} {each['name']}{' (differs now)' * each['differs']}" for each in used[:_MOST_FILES])
+    for each in used[:_MOST_FILES]:
+        differs = " (differs now)" if each["differs"] else ""
+        yield f"    {each['kind']} {each['name']}{differs}"
     if rest := used[_MOST_FILES:]:
         yield f"    and {len(rest):,} more, of which {sum(each['differs'] for each in rest):,} differ now"
     for file, text in version.get("source", {}).items():

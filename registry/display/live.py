@@ -61,17 +61,18 @@ class Screen:
         """They may be wider than `width`. If they are too many, the maps that have ended go first."""
         observation, overview = look
         try:
-            parts = [self._calls(overview), self._failure_lines(overview), self._warning_lines(overview)]
+            details = [self._calls(overview), self._failure_lines(overview), self._warning_lines(overview)]
         except RegistryError as error:
-            parts = [[f"The details can't be read: {error}"]]
+            details = [[f"The details can't be read: {error}"]]
         # Why a stage is stuck is too long to stand beside its bar, and must not be cut.
         notes = [*(str(stage) for stage in overview.unknown if not stage.goes_on), *overview.hindrances()]
         hindrances = [
             part for note in notes for line in note.split("\n") for part in textwrap.wrap(line, max(1, width))
         ]
-        below = [
-            printable(line) for part in (_workers(observation), hindrances, *parts) if part for line in ("", *part)
-        ]
+        below: list[str] = []
+        for paragraph in (_workers(observation), hindrances, *details):
+            if paragraph:
+                below += ["", *map(printable, paragraph)]
         return [*_bars(overview.maps, width, max(height // 2, height - len(below))), *below][:height]
 
     def _calls(self, overview: Overview) -> list[str]:
@@ -121,9 +122,9 @@ def _bars(maps: list[MapStatus], width: int, most: int) -> list[str]:
 
 
 def _progress_text(map_: MapStatus) -> str:
-    pace = [map_.rate, f"{map_.time_left} left"] if map_.time_left else []
     if map_.waits_for:
         return re.split("[.:,] ", map_.waits_for)[0].removesuffix(".")
+    pace = [map_.rate, f"{map_.time_left} left"] if map_.time_left else []
     return ", ".join([map_.in_words(("failed", "lost", "cancelled", "new")), *pace])
 
 

@@ -93,8 +93,11 @@ class _JobBar:
                 self._tell(line.partition(": ")[2], line)
         for stage in unknown:
             self._tell(f"{stage.name} {stage.goes_on}", str(stage))
-        facts = [f"{len(failed):,} failed"] if failed else []
-        facts += [f"{show_count(len(unknown), 'stage')} waiting"] if unknown else []
+        facts = []
+        if failed:
+            facts.append(f"{len(failed):,} failed")
+        if unknown:
+            facts.append(f"{show_count(len(unknown), 'stage')} waiting")
         self._bar.total, self._bar.bar_format = total, shape
         self._bar.set_postfix_str(", ".join(facts), refresh=False)
         self._bar.update(finished - self._bar.n)

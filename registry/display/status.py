@@ -104,16 +104,8 @@ class Overview:
         notes = list(map(str, self.unknown))
         for map_ in self.maps:
             label = f"{map_.name}: " if len(self.maps) > 1 else ""
-            notes += [
-                label + note
-                for note in (
-                    *self._failure(map_),
-                    *self._warnings(map_),
-                    *self._edits(map_),
-                    *self._spent(map_),
-                    *_estimate(map_),
-                )
-            ]
+            for notes_on in (self._failure, self._warnings, self._edits, self._spent, _estimate):
+                notes += [label + note for note in notes_on(map_)]
         return [*notes, *self.hindrances()]
 
     def _spent(self, map_: MapStatus) -> Iterator[str]:
@@ -123,9 +115,8 @@ class Overview:
         words = []
         for name in sorted({name for each in reporting for name in each.spent}):
             total, lately = (sum(each.spent.get(name, 0) for each in some) for some in (reporting, running))
-            words.append(
-                f"{total:,.10g} {name}" + (f" ({_show_rate(lately / seconds)})" if lately and seconds > 0 else "")
-            )
+            rate = f" ({_show_rate(lately / seconds)})" if lately and seconds > 0 else ""
+            words.append(f"{total:,.10g} {name}{rate}")
         if words:
             yield f"Spent: {', '.join(words)}."
 
@@ -134,7 +125,8 @@ class Overview:
         if outdated := len(snapshot.outdated & status.jobs):
             yield f"{outdated:,} outdated: kept through a change. In SQL, job_outdated tells which."
         shelved = [each for shelf in snapshot.state.shelves if shelf.map == map_.number for each in shelf.result_files]
-        shelved += result_files_within(status.result_files, map_.aside & snapshot.done) if map_.aside else ()
+        if map_.aside:
+            shelved += result_files_within(status.result_files, map_.aside & snapshot.done)
         if count := sum(len(each.done) for each in shelved):
             size = show_bytes(sum(each.file["size"] * len(each.done) / each.rows for each in shelved))
             yield f"{show_count(count, 'result')} set aside ({size}). clean(old_results=True) destroys them."

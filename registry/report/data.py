@@ -38,9 +38,13 @@ class Timings:
     def __init__(self, session: Session, snapshot: Snapshot, jobs: IdSet) -> None:
         self._session = session
         result_files = result_files_within(snapshot.result_files, jobs)
-        self._span = max((p.ended for p in result_files), default=0) - min((p.started for p in result_files), default=0)
-        by_map = ((map_, [p for p in result_files if p.map == map_.number]) for map_ in snapshot.state.maps.values())
-        records = [sources.records(session, map_, own, origins=False) for map_, own in by_map if own]
+        started = min((each.started for each in result_files), default=0)
+        ended = max((each.ended for each in result_files), default=0)
+        self._span = ended - started
+        records = []
+        for map_ in snapshot.state.maps.values():
+            if own := [each for each in result_files if each.map == map_.number]:
+                records.append(sources.records(session, map_, own, origins=False))
         session.view(
             "calls",
             "SELECT job_id, job_map, job_nanos, job_started / 1e6 AS began, began + job_nanos / 1e9 AS ended, "
@@ -143,5 +147,10 @@ def _groups(session: Session, column: str, kind: str, totals: Group) -> list[Gro
 
 
 def _range(first: float | None, last: float | None) -> str:
-    ends = ["NULL" if end is None else f"{end:.4g}" if isinstance(end, float) else str(end) for end in (first, last)]
-    return " to ".join(dict.fromkeys(ends))
+    def show(end: float | None) -> str:
+        if end is None:
+            return "NULL"
+        return f"{end:.4g}" if isinstance(end, float) else str(end)
+
+    low, high = show(first), show(last)
+    return low if low == high else f"{low} to {high}"

@@ -1,5 +1,6 @@
 """The report on the workers: progress over time, the timeline, how busy they were, and their memory."""
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -89,7 +90,7 @@ def rows_chart(label: str, labels: Sequence[str]) -> tuple[Chart, list[tuple[flo
     """A chart with a row for each label, and the top and bottom of each row."""
     count = len(labels)
     pitch = max(5, min(18, 300 // count))
-    chart, every = Chart(label, pitch * count), -(-13 // pitch)
+    chart, every = Chart(label, pitch * count), math.ceil(13 / pitch)
     for row in range(0, count, every):
         chart.label_left((row + 0.5) / count, labels[row])
     return chart, [((row + 0.1) / count, (row + 0.9) / count) for row in range(count)]
@@ -100,7 +101,7 @@ def occupancy(workers: list[WorkerHistory]) -> Markup:
     if not measured:
         return section("Occupancy", note("No worker has reported yet."))
     totals = [sum(seconds) for seconds in zip(*(worker.uses for worker in measured), strict=True)]
-    shown, cut = sample(measured)
+    shown, left_out = sample(measured)
     chart, rows = rows_chart("The share of each worker's life, by use", [worker.label for worker in shown])
     chart.x_axis((n / 4, f"{25 * n}%") for n in range(5))
     for worker, row in zip(shown, rows, strict=True):
@@ -111,7 +112,7 @@ def occupancy(workers: list[WorkerHistory]) -> Markup:
                 at += seconds / life
     shares = {c: f"{percent(t / sum(totals))} {use}" for (c, use), t in zip(_USES.items(), totals, strict=True)}
     lived = f"{show_count(len(measured), 'worker')} lived {show_seconds(sum(totals))} in all."
-    return section("Occupancy", legend(shares), chart.svg(), note(lived, cut))
+    return section("Occupancy", legend(shares), chart.svg(), note(lived, left_out))
 
 
 def memory(workers: list[WorkerHistory]) -> Markup:
@@ -120,10 +121,10 @@ def memory(workers: list[WorkerHistory]) -> Markup:
         return section("Memory and recycles", note("No worker has reported yet."))
     largest = sorted(measured, key=lambda worker: -worker.beat["memory"])
     most = largest[0].beat["memory"]
-    shown, cut = sample(measured)
+    shown, left_out = sample(measured)
     chart, rows = rows_chart("The peak memory of each worker", [worker.label for worker in shown])
-    unit = 1 << (30 if most > 2 << 30 else 20)
-    chart.x_axis((step * unit / most, f"{step:,g} {'GB' if unit >> 30 else 'MB'}") for step in round_steps(most / unit))
+    size, unit = (1 << 30, "GB") if most > 2 << 30 else (1 << 20, "MB")
+    chart.x_axis((step * size / most, f"{step:,g} {unit}") for step in round_steps(most / size))
     for worker, row in zip(shown, rows, strict=True):
         peak, count = worker.beat["memory"], worker.beat["recycles"]
         tip = f"{worker.title}: {show_bytes(peak)}, {show_count(count, 'recycle')}"
@@ -141,7 +142,7 @@ def memory(workers: list[WorkerHistory]) -> Markup:
         "Memory and recycles",
         legend({"cool": "never recycled", "warm": "recycled"}),
         chart.svg(),
-        note(summary, cut),
+        note(summary, left_out),
         table(["largest workers", "peak memory", "recycles", "end"], cells, numbers=(1, 2)),
     )
 
@@ -215,7 +216,7 @@ def progress(clock: Clock, timings: Timings, total: int) -> Markup:
 def timeline(clock: Clock, workers: list[WorkerHistory], map_names: dict[int, str]) -> Markup:
     if not workers:
         return section("Workers and chunks", note("This registry has no record of the workers that ran these jobs."))
-    shown, cut = sample(workers)
+    shown, left_out = sample(workers)
     chart, rows = rows_chart("The chunks of each worker over time", [worker.label for worker in shown])
     clock.draw(chart)
     for worker, row in zip(shown, rows, strict=True):
@@ -223,7 +224,8 @@ def timeline(clock: Clock, workers: list[WorkerHistory], map_names: dict[int, st
         for neighbours in _neighbours(worker.attempts, _MOST_BOXES // len(shown)):
             _draw_attempts(chart, clock, row, neighbours, map_names)
         splits = [clock.at(moment) for attempt in worker.attempts for moment in attempt.get("splits", ())]
-        for x in splits[:: -(-len(splits) * len(shown) // _MOST_SPLITS) or 1]:
+        every = math.ceil(len(splits) * len(shown) / _MOST_SPLITS) or 1
+        for x in splits[::every]:
             chart.box((x - 0.001, x + 0.001), row, "warm", "split")
     clock.mark_cuts(chart)
     attempts = [attempt for worker in workers for attempt in worker.attempts]
@@ -233,7 +235,7 @@ def timeline(clock: Clock, workers: list[WorkerHistory], map_names: dict[int, st
         counts += f" {show_count(count, 'split')}, where a worker offered the rest of its chunk to others."
     key = "A row is a worker: #1 0.3 is submission 1, launch 0, index 3."
     keys = legend(_OUTCOMES | ({"warm": "split"} if count else {}))
-    return section("Workers and chunks", keys, chart.svg(), note(key, counts, _idle_time(workers), cut))
+    return section("Workers and chunks", keys, chart.svg(), note(key, counts, _idle_time(workers), left_out))
 
 
 def _draw_attempts(
@@ -275,5 +277,5 @@ def _idle_time(workers: list[WorkerHistory]) -> str:
 
 def _neighbours(attempts: list[dict[str, Any]], most: int) -> Iterator[list[dict[str, Any]]]:
     """Neighbours share a box when there are too many to draw."""
-    size = -(-len(attempts) // most) or 1
+    size = math.ceil(len(attempts) / most) or 1
     return (attempts[start : start + size] for start in range(0, len(attempts), size))
