@@ -28,16 +28,18 @@ def clean(
         store.check_writable("clean")
     dropped = _drop_old_results(store, dry_run) if old_results else 0
     files = store.files
-    now = _storage_time(store)
-    cutoff = now - older_than
+    storage_time = _storage_time(store)
+    cutoff = storage_time - older_than
     # Listed first: whatever is committed after this is then either too young, or seen to be needed.
     listed = [entry for folder in layout.OWN_FOLDERS for entry in files.walk(folder) if layout.is_ours(entry.path)]
     old = [entry for entry in listed if entry.modified <= cutoff or not older_than]
 
     def decide(snapshot: Snapshot) -> tuple[CleanCommit | None, list[Entry]]:
-        is_needed = _needs(store, snapshot, listed, now, cutoff if older_than else math.inf)
+        is_needed = _needs(store, snapshot, listed, storage_time, cutoff if older_than else math.inf)
         doomed = [entry for entry in old if not is_needed(entry)]
-        return CleanCommit(tuple(entry.path for entry in doomed)) if doomed and not dry_run else None, doomed
+        if dry_run or not doomed:
+            return None, doomed
+        return CleanCommit(tuple(entry.path for entry in doomed)), doomed
 
     _, doomed = store.transact(decide)
     size = sum(entry.size for entry in doomed)
@@ -46,7 +48,12 @@ def clean(
         with progress("clean", size) as advance:
             side_by_side(lambda entry: advance(_delete(files, entry)), doomed)
         _remove_empty_folders(files, doomed)
-    text = "Nothing to delete." if not doomed else f"Would delete {what}." if dry_run else f"Deleted {what}."
+    if not doomed:
+        text = "Nothing to delete."
+    elif dry_run:
+        text = f"Would delete {what}."
+    else:
+        text = f"Deleted {what}."
     if dropped:
         later = " Their files go with a later clean, after the grace period." if older_than else ""
         text = f"{'Would destroy' if dry_run else 'Destroyed'} {show_count(dropped, 'set-aside result')}.{later} {text}"
@@ -59,7 +66,9 @@ def _drop_old_results(store: Store, dry_run: bool) -> int:
         # Removing a job that may have started under run_once would let it run again.
         aside = state.all_jobs - state.jobs - (snapshot.maybe_started - snapshot.done)
         count = len(aside & snapshot.done) + sum(len(shelf.jobs) for shelf in state.shelves)
-        return RemoveCommit(aside, empties_shelves=True) if (aside or count) and not dry_run else None, count
+        if dry_run or not (aside or count):
+            return None, count
+        return RemoveCommit(aside, empties_shelves=True), count
 
     return store.transact(decide)[1]
 
@@ -146,7 +155,8 @@ def _remove_empty_folders(files: Files, deleted: Iterable[Entry]) -> None:
     for entry in deleted:
         names = entry.path.split("/")[:-1]
         if names[0] in ("runs", "dirs"):
-            folders |= {"/".join(names[:depth]) for depth in range(2 + (names[0] == "dirs"), len(names) + 1)}
+            shallowest = 3 if names[0] == "dirs" else 2
+            folders |= {"/".join(names[:depth]) for depth in range(shallowest, len(names) + 1)}
         if run := _run_of(entry.path):
             folders |= {layout.logs(run), layout.beats(run), layout.offers(run)}
     if files.folder:

@@ -1,7 +1,6 @@
 """`copy_to`: data first and the log last, so that the copy is a whole registry at every moment."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -44,8 +43,8 @@ def copy_to(store: Store, dest: Files, progress: Progress, *, dry_run: bool = Fa
     there = {entry.path: entry for folder in layout.OWN_FOLDERS for entry in dest.walk(folder)}
     there = {path: entry for path, entry in there.items() if path not in damaged}
     data, steps = _data(source, snapshot, there), _steps(snapshot, there)
-    ours = list_log(source).commits
-    commits = [n for n in sorted(ours) if n <= state.number and (n > shared or layout.commit(n) not in there)]
+    our_commits = sorted(list_log(source).commits)
+    commits = [n for n in our_commits if n <= state.number and (n > shared or layout.commit(n) not in there)]
     count, size = len(data) + len(steps) + len(commits), sum(send.size for send in data)
     what = f"{show_count(count, 'file')} ({show_bytes(size)}) to {dest.url}"
     marker = Marker(state.format if state.number else FORMAT, store.id)
@@ -87,20 +86,20 @@ def _check_destination(store: Store, dest: Files) -> Marker | None:
     return found
 
 
-def _shared_history(store: Store, dest: Files, theirs: Log, their_state: State) -> tuple[int, set[str]]:
+def _shared_history(store: Store, dest: Files, their_log: Log, theirs: State) -> tuple[int, set[str]]:
     """The last commit that both have, and the files that a repair of the copy has found damaged since."""
-    ours, damaged = store.log, set[str]()
-    number, token = their_state.number, their_state.token
-    state = ours.read()
-    while number and (number > state.number or token != ours.commit_at(number).token):
-        commit = theirs.commit_at(number)
+    our_log, damaged = store.log, set[str]()
+    number, token = theirs.number, theirs.token
+    ours = our_log.read()
+    while number and (number > ours.number or token != our_log.commit_at(number).token):
+        commit = their_log.commit_at(number)
         is_upkeep = commit.kind in (SyncCommit.kind, CleanCommit.kind, UpgradeCommit.kind)
         if isinstance(commit, RepairCommit):
             damaged.update(commit.files)
         elif not is_upkeep and not (isinstance(commit, CloseCommit) and commit.copied):
             raise _own_work(dest, f"its commit {number} is a {commit.kind}")
         number -= 1
-        token = theirs.commit_at(number).token if number else ""
+        token = their_log.commit_at(number).token if number else ""
     return number, damaged
 
 
@@ -115,19 +114,21 @@ def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_S
     sends = {}
     for item in distinct(inventory(snapshot)).values():
         if item.path not in there or (item.ref and there[item.path].size != item.size):
-            sends[item.path] = _Send(
-                item.path, item.size if item.ref else _size(source, item.path), partial(item.blocks, source)
-            )
+            size = item.size if item.ref else _size(source, item.path)
+            sends[item.path] = _Send(item.path, size, partial(item.blocks, source))
     changing = [entry for entry in source.walk("dirs") if snapshot.state.has_job_dir(entry.path)]
     for key in snapshot.runs:
         for folder in (layout.beats(key), layout.logs(key)):
             changing += [entry for entry in source.walk(folder) if not entry.path.endswith(".tmp")]
     for entry in changing:
-        old = there.get(entry.path)
-        # Some stores keep whole seconds only.
-        if old is None or old.size != entry.size or old.modified <= entry.modified + (old.modified % 1 == 0):
+        if entry.path not in there or _may_have_changed(entry, there[entry.path]):
             sends[entry.path] = _Send(entry.path, entry.size, partial(source.blocks, entry.path), is_optional=True)
     return list(sends.values())
+
+
+def _may_have_changed(entry: Entry, copied: Entry) -> bool:
+    margin = 1 if copied.modified % 1 == 0 else 0  # some stores keep whole seconds only
+    return copied.size != entry.size or copied.modified <= entry.modified + margin
 
 
 def _size(files: Files, path: str) -> int:
@@ -146,6 +147,9 @@ def _steps(snapshot: Snapshot, there: dict[str, Entry]) -> dict[str, bytes]:
 
 
 def _send(dest: Files, advance: Callable[[int], object], send: _Send) -> None:
-    with suppress(*([FileNotFoundError] if send.is_optional else [])):
+    try:
         dest.receive(send.path, send.blocks(), atomic=True)
+    except FileNotFoundError:
+        if not send.is_optional:
+            raise
     advance(send.size)

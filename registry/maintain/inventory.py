@@ -80,9 +80,8 @@ def _explained(snapshot: Snapshot) -> Iterator[Item]:
                 yield Item(path, Holds.RESULTS, result_file.done)
     for result_file in (each for shelf in state.shelves for each in shelf.result_files):
         for path, ref in files_of(result_file):
-            yield Item(
-                path, Holds.OLD_RESULTS, result_file.done, ref, result_file if ref and result_file.frames else None
-            )
+            buffer = result_file if ref and result_file.frames else None
+            yield Item(path, Holds.OLD_RESULTS, result_file.done, ref, buffer)
     for map_ in state.maps.values():
         yield from _of_map(map_, snapshot.done)
     for name, stage in state.stages.items():
