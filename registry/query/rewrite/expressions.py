@@ -40,7 +40,13 @@ _BY_ORDER = ("min", "max", "least", "greatest", "median")
 _BY_ORDER_OF_SECOND = ("arg_min", "arg_max", "min_by", "max_by", "argmin", "argmax")
 _PATTERNS = ("~~", "!~~", "~~*", "!~~*", "~~~", "regexp_full_match", "regexp_matches", "starts_with")
 _CONTAINS = ("contains", "list_contains", "list_has", "array_contains", "array_has")
-_LITERALS: dict[str, Callable[[str], Any]] = {"STRING": str, "BOOLEAN": "true".__eq__, "NULL_LITERAL": lambda _: None}
+_LITERALS: dict[str, Callable[[str], Any]] = {
+    "STRING": str,
+    "INTEGER": int,
+    "NUMERIC": float,
+    "BOOLEAN": lambda literal: literal == "true",
+    "NULL_LITERAL": lambda _: None,
+}
 _UNKNOWN: Any = object()
 
 
@@ -115,7 +121,7 @@ class Expressions:
         if not path:
             return self.whole(output, reference.node())
         if self.is_open_field(reference):
-            return self._syntax.expression(f"struct_extract(job_0, {text(VALUE)})", self.open_field(reference))
+            return self._extract(self.open_field(reference), VALUE)
         fields = [column.fields.sql(path).sql for column in output.origins]
         if not any(column.fields.has(path) for column in output.origins):
             return self._syntax.expression("NULL")
@@ -128,7 +134,7 @@ class Expressions:
     def open_field(self, reference: Reference) -> Node:
         for column in reference.output.origins:
             column.is_open, member = True, column.passed[reference.path].member
-        return self._syntax.expression(f"struct_extract(job_0, {text(member)})", reference.node())
+        return self._extract(reference.node(), member)
 
     def whole(self, output: Output, node: Node) -> Node:
         self.pass_on(output)
@@ -137,10 +143,11 @@ class Expressions:
         for column in output.origins:
             if column.refusal:
                 raise QueryError(column.refusal)
-        return self._syntax.expression(f"struct_extract(job_0, {text(VALUE)})", node)
+        return self._extract(node, VALUE)
 
     def pass_on(self, output: Output) -> None:
-        self.pickles_read += output.may_hold_pickles
+        if output.may_hold_pickles:
+            self.pickles_read += 1
         for column in output.origins:
             column.is_read_whole = True
 
@@ -152,7 +159,10 @@ class Expressions:
     def _member(self, reference: Reference, name: str, sql_by_origin: list[str]) -> Node:
         for column, sql in zip(reference.output.origins, sql_by_origin, strict=True):
             column.is_open, column.members[name] = True, sql
-        return self._syntax.expression(f"struct_extract(job_0, {text(name)})", reference.node())
+        return self._extract(reference.node(), name)
+
+    def _extract(self, struct: Node, member: str) -> Node:
+        return self._syntax.expression(f"struct_extract(job_0, {text(member)})", struct)
 
     def _rewritten(self, node: Node, scope: Scope) -> Node | None:
         """A node to stand for this one, with all below it rewritten. None if only those may need it."""
@@ -191,8 +201,11 @@ class Expressions:
         name, arguments = function_name(node), arguments_of(node)
         if name in AVERAGES and self._averages_booleans and len(arguments) == 1:
             self.replace(arguments[0], self._syntax.expression("job_number(job_0)", arguments[0]))
-        for argument in arguments if name in _BY_ORDER else arguments[1:2] if name in _BY_ORDER_OF_SECOND else ():
-            self._require_order(self.reference(argument, scope))
+        if name in _BY_ORDER:
+            for argument in arguments:
+                self._require_order(self.reference(argument, scope))
+        elif name in _BY_ORDER_OF_SECOND and len(arguments) > 1:
+            self._require_order(self.reference(arguments[1], scope))
         if name in _PATTERNS and (reference := self.reference(arguments[0], scope)) and self._is_object(reference):
             self.visit(arguments[1:], scope)
             self.replace(arguments[0], self._plain(reference))
@@ -300,9 +313,8 @@ class Expressions:
         from registry.values.data_pickles import dump_data
 
         origins = reference.output.origins
-        of_results = [
-            column.fields for column in origins if not column.is_argument
-        ]  # which refuse, if they are of format 1
+        # Asking for the fields raises for results of format 1.
+        of_results = [column.fields for column in origins if not column.is_argument]
         is_field = reference.path or any(isinstance(column, FieldColumn) for column in origins)
         if is_field or (of_results and dump_data(given) is not None):  # results that are data have no identity
             return self._same_fields(reference, given)
@@ -381,7 +393,7 @@ class Expressions:
             return _UNKNOWN
         kind, literal = node["literal"]["kind"], node["literal"].get("text", "")
         try:
-            return (_LITERALS.get(kind) or {"INTEGER": int, "NUMERIC": float}[kind])(literal)
+            return _LITERALS[kind](literal)
         except (KeyError, ValueError):
             return _UNKNOWN
 

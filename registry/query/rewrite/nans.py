@@ -8,7 +8,16 @@ import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from registry.query.rewrite.syntax import Node, Syntax, arguments_of, column_node, function_name, replace_node, walk
+from registry.query.rewrite.syntax import (
+    Node,
+    Syntax,
+    arguments_of,
+    column_node,
+    function_name,
+    outside_subqueries,
+    replace_node,
+    walk,
+)
 from registry.query.tables.columns import VALUE
 
 NAN_MACROS = {
@@ -159,19 +168,15 @@ class NanGuards:
         if not orders:
             return
         items = query.get("select_list", [])
-        if _is_all(orders[0]["expression"]) and items and not any(map(_has_star, items)):
+        has_star = any(map(_has_star, items))
+        if _is_all(orders[0]["expression"]) and items and not has_star:
             orders[:] = [{**orders[0], "expression": _position(slot + 1)} for slot in range(len(items))]
-        if _groups_by_all(query):
+        if _groups_by_all(query) and not has_star:
             selected = list(map(_meaning, items))
             for order in orders:
                 key = order["expression"]
                 is_alias = len(key.get("column_names", ())) == 1 and _label(key) in (i["alias"].lower() for i in items)
-                if (
-                    not is_alias
-                    and not _position_of(key)
-                    and _meaning(key) in selected
-                    and not any(map(_has_star, items))
-                ):
+                if not is_alias and not _position_of(key) and _meaning(key) in selected:
                     order["expression"] = _position(selected.index(_meaning(key)) + 1)
         # Going up, NaN already comes beside NULL. That will do unless a later key is to mix the two; groups stay whole.
         grouped = [_label(key) for key in query.get("group_expressions", ())]
@@ -255,9 +260,8 @@ def _repeatable(item: Node) -> Node | None:
 
 def _has_star(item: Node) -> bool:
     """Whether it may stand for several columns."""
-    inner = {id(node) for each in walk(item) if each.get("class") == "SUBQUERY" for node in walk(each["subquery"])}
-    inner |= {id(each["children"][0]) for each in walk(item) if each.get("type") == "OPERATOR_UNPACK"}
-    return any(node.get("class") == "STAR" and id(node) not in inner for node in walk(item))
+    unpacked = {id(each["children"][0]) for each in walk(item) if each.get("type") == "OPERATOR_UNPACK"}
+    return any(node.get("class") == "STAR" and id(node) not in unpacked for node in outside_subqueries(item))
 
 
 def _groups_by_all(query: Node) -> bool:

@@ -5,14 +5,23 @@ and GROUP BY. It is closed, to the value that SQL shows, where it is used or whe
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from registry.base.errors import QueryError
 from registry.query.rewrite.expressions import Expressions
 from registry.query.rewrite.scopes import Output, Outputs, Reference, Scope, Source, with_column
-from registry.query.rewrite.syntax import Node, Syntax, arguments_of, column_node, function_name, star_path, walk
+from registry.query.rewrite.syntax import (
+    Node,
+    Syntax,
+    arguments_of,
+    column_node,
+    function_name,
+    outside_subqueries,
+    star_path,
+    walk,
+)
 
 # These give one of their first argument's values as it is.
 _PICKING = ("any_value", "arbitrary", "first", "last", "arg_max", "arg_min", "argmax", "argmin", "max_by", "min_by")
@@ -84,7 +93,8 @@ class Rewriter:
                     for column in output.origins:
                         column.is_open = column.is_read_whole = True
             else:
-                list(map(self.close, outputs))
+                for each in outputs:
+                    self.close(each)
             merged.append(output)
         return Outputs([] if has_others else merged, has_others)
 
@@ -107,7 +117,9 @@ class Rewriter:
         for modifier in node["modifiers"]:
             keys = [order["expression"] for order in modifier.get("orders", ())]
             for key in (*keys, *modifier.get("distinct_on_targets", ())):
-                if [name.lower() for name in key.get("column_names", ())] not in ([name] for name in selected):
+                names = key.get("column_names", ())
+                is_selected = len(names) == 1 and names[0].lower() in selected
+                if not is_selected:
                     self._key(key, later)
             self.expressions.visit([modifier.get("limit"), modifier.get("offset")], scope)
         return Outputs(list(map(self.close, outputs.known)), True) if outputs.has_others else outputs
@@ -144,7 +156,7 @@ class Rewriter:
         """What to select in its place. Its columns are added to `outputs`."""
         if item["class"] == "STAR" and not item["columns"] and not item["expr"]:
             return self._star(item, scope, outputs)
-        stars = [node for node in _outside_subqueries(item) if node.get("class") == "STAR"]
+        stars = [node for node in outside_subqueries(item) if node.get("class") == "STAR"]
         if stars or (function_name(item) == "unnest" and not item["alias"]):
             outputs.has_others = True
             self.expressions.visit(item, scope)
@@ -191,8 +203,7 @@ class Rewriter:
         sources = [source] if source else [each for each in scope.sources if "*" not in each.merged]
         excluded = {("", name.lower()) for name in star["exclude_list"]}
         excluded |= {(each["table"].lower(), each["column"].lower()) for each in star["qualified_exclude_list"]}
-        replaced = {each["key"].lower(): each["value"] for each in star["replace_list"]}
-        renamed = {each["key"]["column"].lower(): each["value"] for each in star["rename_list"]}
+        replaced, renamed = _replaced_and_renamed(star)
         as_written, items, must_expand = copy.deepcopy(star), [], False
         for each in sources:
             merged = set() if source else each.merged
@@ -208,7 +219,8 @@ class Rewriter:
                     continue
                 item = replaced.get(name) or Reference(each, output, is_qualified=bool(source)).node()
                 item["alias"] = renamed.get(name, output.name)
-                items += self._item(item, scope, outputs) if output.name else []
+                if output.name:
+                    items += self._item(item, scope, outputs)
         if must_expand or star != as_written:
             self.expressions.has_changed |= must_expand
             return items if must_expand or self._keeps_names else [as_written]
@@ -226,11 +238,11 @@ class Rewriter:
         origins[0].fields.require_few(parent.path, len(leaves))
         excluded = [name.lower() for name in star["exclude_list"]]
         excluded += [f"{each['table']}.{each['column']}".lower() for each in star["qualified_exclude_list"]]
-        replaced = {each["key"].lower(): each["value"] for each in star["replace_list"]}
-        renamed = {each["key"]["column"].lower(): each["value"] for each in star["rename_list"]}
+        replaced, renamed = _replaced_and_renamed(star)
         items = []
         for leaf in leaves:
-            name, field = ".".join(leaf[len(parent.path) :]).replace("\0", "\\0") or "_", replace(parent, path=leaf)
+            name = ".".join(leaf[len(parent.path) :]).replace("\0", "\\0") or "_"
+            field = replace(parent, path=leaf)
             if any(f"{name.lower()}.".startswith(f"{other}.") for other in excluded):
                 continue
             alias = renamed.get(name.lower(), name)
@@ -331,7 +343,8 @@ class Rewriter:
             tests.append(self._syntax.expression("job_0 = job_1", *sides))
             pair[0][0].rejoined.add(pair[0][1].name.lower())
         node["condition"], node["using_columns"] = self.expressions.joined("AND", tests), []
-        node["ref_type"] = "REGULAR" if node["ref_type"] == "NATURAL" else node["ref_type"]
+        if node["ref_type"] == "NATURAL":
+            node["ref_type"] = "REGULAR"
         self.expressions.visit(node["condition"], scope)
         self.expressions.has_changed = True
 
@@ -358,6 +371,8 @@ def _owner(sources: list[Source], name: str) -> tuple[Source, Output] | None:
     return (unknown[0], Output(name)) if len(unknown) == 1 else None
 
 
-def _outside_subqueries(tree: Any) -> Iterator[Node]:
-    inner = {id(node) for each in walk(tree) if each.get("class") == "SUBQUERY" for node in walk(each["subquery"])}
-    return (node for node in walk(tree) if id(node) not in inner)
+def _replaced_and_renamed(star: Node) -> tuple[dict[str, Node], dict[str, str]]:
+    """What its REPLACE and its RENAME say, by a column's name in lower case."""
+    replaced = {each["key"].lower(): each["value"] for each in star["replace_list"]}
+    renamed = {each["key"]["column"].lower(): each["value"] for each in star["rename_list"]}
+    return replaced, renamed

@@ -50,7 +50,7 @@ class Statement:
         self.sql, self.tree = sql, self.syntax.parse(sql)
         nodes = list(walk(self.tree))
         self.functions = set(filter(None, map(function_name, nodes)))
-        self.table_names = list(dict.fromkeys(_table_names(self.tree, frozenset())))
+        self.table_names = list(dict.fromkeys(_table_names(self.tree)))
         self._is_opaque = self.tree is None or any(
             function_name(node["function"]) in _TAKE_TABLES for node in nodes if node.get("type") == "TABLE_FUNCTION"
         )
@@ -109,8 +109,7 @@ class Statement:
         self.params: Params = _bindable(self._given_params)
         self._rewrite(tables, exact=exact)
         self.read_tables = tables
-        read = create_tables(session, tables, self._is_named, with_cells=exact)
-        session.read_columns = read
+        session.read_columns = create_tables(session, tables, self._is_named, with_cells=exact)
         if exact:
             for name, table in tables.items():
                 table.put_in_order(session, name)
@@ -253,9 +252,9 @@ def _bindable(params: Params) -> Params:
     return params and list(map(bindable, params))
 
 
-def _table_names(tree: Any, own: frozenset[str]) -> Iterator[str]:
+def _table_names(tree: Any) -> Iterator[str]:
     """The tables that a query reads, apart from its CTEs."""
-    pending = [(tree, own)]
+    pending = [(tree, frozenset[str]())]  # each with the names of the CTEs that it can see
     while pending:
         item, own = pending.pop()
         if isinstance(item, list):

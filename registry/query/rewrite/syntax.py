@@ -109,6 +109,11 @@ def walk(tree: Any) -> Iterator[Node]:
             pending += reversed(item)
 
 
+def outside_subqueries(tree: Any) -> Iterator[Node]:
+    inner = {id(node) for each in walk(tree) if each.get("class") == "SUBQUERY" for node in walk(each["subquery"])}
+    return (node for node in walk(tree) if id(node) not in inner)
+
+
 def replace_node(node: Node, new: Node) -> None:
     """In place, keeping its alias."""
     new = {**new, "alias": node.get("alias", "")}
