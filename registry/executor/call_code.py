@@ -161,7 +161,9 @@ class _Freezing:
         self._function = call.function  # keeps the ids in the key taken
         target = Initialized(_target(call), *initializer) if initializer else _target(call)
         frozen = freeze(target, {}, formulas, exactly=True)
-        frozen = frozen.as_async() if is_async(call.function) else frozen
+        is_awaited = is_async(call.function)
+        if is_awaited:
+            frozen = frozen.as_async()
         self._modules = frozen.module_names
         self._variables = frozen.outside.variable_values()
         loaded = filter(None, map(sys.modules.get, self._modules))
@@ -190,14 +192,12 @@ class _Freezing:
             crc_name = next(noted, f"{stem}_{digest_of(frozen.unconcealed_dependencies)[:12]}")
         frozen = frozen.detached(objects)
         has_crc_marks = state.find_map(name) is None and state.find_map(crc_name) is not None
-        self.code = MapCode(
-            crc_name if has_crc_marks else name, columns, frozen, has_crc_marks, is_async(call.function)
-        )
+        self.code = MapCode(crc_name if has_crc_marks else name, columns, frozen, has_crc_marks, is_awaited)
 
     def is_stale(self, moment: Moment, period: object) -> bool:
-        if self._changes.are_any(moment) or (
-            self._variables and self._variables != self.code.frozen.outside.variable_values()
-        ):
+        if self._changes.are_any(moment):
+            return True
+        if self._variables and self._variables != self.code.frozen.outside.variable_values():
             return True
         if period is not self._period and self._read_surroundings() != self._surroundings:
             return True

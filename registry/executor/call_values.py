@@ -99,7 +99,7 @@ class CallValues:
         if pickled in self._without_secrets:
             return value
         reach = Reach(value, {}, closely=True, exactly=True, conceals=True)
-        used = [*reach.used, *reach.follow_strings()]
+        used = reach.with_strings()
         if not reach.walk.saw_secret:
             if len(self._without_secrets) >= _MOST_REMEMBERED:
                 self._without_secrets.clear()
@@ -212,14 +212,14 @@ def _described(value: Any) -> tuple[bytes, Walk]:
     words = [walk.digest(value)]
     if walk.functions:
         reach = Reach(value, {}, closely=True, exactly=True)
-        used = [*reach.used, *reach.follow_strings()]
+        used = reach.with_strings()
         walk, words = reach.walk, [*words, *sorted(part.digest for part in used)]
     return hashlib.sha256(b"".join(words)).digest()[:8], walk
 
 
 def _changes_of(cls: type, moment: Moment) -> LiveChanges:
     reach = Reach(cls, {}, closely=True)
-    used = [*reach.used, *reach.follow_strings()]
+    used = reach.with_strings()
     return LiveChanges(LiveCode.of(reach.walk, used), moment)
 
 

@@ -126,7 +126,9 @@ class RegistryExecutor(Executor):
             return call, values
         self._values.begin(moment)
         row = self._values.capture(values)
-        return (call.packed(), [self._values.capture_together(values)]) if row is None else (call, row)
+        if row is None:
+            return call.packed(), [self._values.capture_together(values)]
+        return call, row
 
     def map(
         self,
@@ -170,9 +172,9 @@ class RegistryExecutor(Executor):
                 if call.is_packed:
                     return None
                 code = self._codes.code_for(call, moment, object(), [*call.row, *others])
-                rows: list[Any] = (
-                    arguments if all(map(is_plain, others)) else list(map(self._values.capture, arguments))
-                )
+                rows: list[Any] = arguments
+                if not all(map(is_plain, others)):
+                    rows = list(map(self._values.capture, arguments))
         except Exception:  # each future will have it
             return None
         stop = len(first) - len(call.keywords)

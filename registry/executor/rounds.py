@@ -188,7 +188,7 @@ class Rounds:
         return True
 
     def _room(self) -> int:
-        """How many calls to hand over now. None until half of those sent have ended, so that rounds are few."""
+        """How many calls to hand over now: 0 until half of those sent have ended, so that rounds are few."""
         if self._is_holding_back and self._sent:
             return 0
         while self._ended and self._ended[0][0] < time.monotonic() - _RECENT_SECONDS:
@@ -211,9 +211,12 @@ class Rounds:
                     break
                 count = min(room, len(calls.rows) - calls.taken)
                 if is_wanted := calls.receiver.start():
-                    code = calls.code
-                    (gathered.get(code) or gathered.setdefault(code, _Gathered(code))).add(calls, count)
-                    calls.taken, room, total = calls.taken + count, room - count, total + count
+                    if calls.code not in gathered:
+                        gathered[calls.code] = _Gathered(calls.code)
+                    gathered[calls.code].add(calls, count)
+                    calls.taken += count
+                    room -= count
+                    total += count
                 if not is_wanted or calls.taken == len(calls.rows):
                     self._waiting.popleft()
         return list(gathered.values())

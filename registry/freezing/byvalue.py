@@ -125,7 +125,8 @@ class ValuePickler(pickle.Pickler):
             return True
         # A wrapper takes the name of what it wraps, so both its own module and the one it claims matter.
         homes = [vars(sys.modules[thing.__module__])]
-        homes += [thing.__globals__] if isinstance(thing, FunctionType) and not is_generated(thing) else []
+        if isinstance(thing, FunctionType) and not is_generated(thing):
+            homes.append(thing.__globals__)
         return any(origins.is_user_namespace(ns) and not self.is_imported(origins.module_of(ns)) for ns in homes)
 
     def reducer_override(self, value: Any) -> Any:
@@ -287,7 +288,8 @@ def new_class(key: tuple[Any, ...], make: Callable[..., type], arguments: tuple[
 def _fill_class(cls: type, state: tuple[Any, Any]) -> None:
     if cls in _unfilled:  # else it is the loader's own
         _unfilled.remove(cls)
-        state[0](cls, state[1])
+        fill, contents = state
+        fill(cls, contents)
 
 
 def _stand_in(facts: dict[str, Any]) -> ModuleType:

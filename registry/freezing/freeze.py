@@ -37,9 +37,8 @@ from registry.freezing.thaw import ObjectStore
 class FrozenCode:
     dependencies: dict[str, str]  # a digest for each thing whose change may change the results
     format_1_dependencies: dict[str, str]  # the same, as far as format 1 holds them
-    unconcealed_dependencies: dict[
-        str, str
-    ]  # the same, with the values of secrets, as version 2 stored them. Often empty.
+    # The same with the values of secrets, as in the maps that version 2 made. Empty if it holds no secret.
+    unconcealed_dependencies: dict[str, str]
     stamp: str  # a digest of the source texts and the surroundings
     settings: script_settings.ScriptSettings
     live: LiveCode
@@ -68,8 +67,8 @@ class FrozenCode:
 
     def detached(self, objects: ObjectStore) -> "FrozenCode":
         """For storing later. Large arrays are not copied when they are frozen, so code with any is stored now."""
-        dependencies = [self._bundle.main, *self._bundle.separate_values.values()]
-        return replace(self, _stored=self.store(objects)) if any(part.buffers for part in dependencies) else self
+        values = [self._bundle.main, *self._bundle.separate_values.values()]
+        return replace(self, _stored=self.store(objects)) if any(value.buffers for value in values) else self
 
     def store(self, objects: ObjectStore) -> dict[str, Any]:
         """Write the objects, and return the record that `thaw` needs."""
@@ -119,7 +118,7 @@ def freeze(
     samples = list(samples)
     try:
         reach = Reach(fn, const, closely=True, exactly=exactly, conceals=True)
-        first_reach = Reach(fn, const, closely=False) if reach.walk.saw_more or reach.walk.saw_secret else reach
+        format_1_reach = Reach(fn, const, closely=False) if reach.walk.saw_more or reach.walk.saw_secret else reach
         in_own_strings = reach.follow_strings()
         in_arguments = reach.follow_arguments(samples)
     except RecursionError:
@@ -135,16 +134,17 @@ def freeze(
     assignments = assignments_of(walk, used, bundle, constants)
     _dump(bundle, walk, (fn, dict(const), assignments), assignments)
 
-    def digests(dependencies: list[UsedGlobal], suffix: str = "") -> list[tuple[str, bytes]]:
-        return [(f"{p.kind} {p.name}{suffix}", _digest(p, bundle, modules)) for p in dependencies if not _is(p, fn)]
+    def digests(found: list[UsedGlobal], suffix: str = "") -> list[tuple[str, bytes]]:
+        others = (each for each in found if not _is(each, fn))
+        return [(f"{each.kind} {each.name}{suffix}", _digest(each, bundle, modules)) for each in others]
 
     dependencies = reach.digests + digests(reach.used + in_own_strings) + digests(in_arguments, NAMED_BY_ARGUMENT)
     unconcealed = []
     if walk.saw_secret:
         plain = Reach(fn, const, closely=True, exactly=exactly)
-        unconcealed = plain.digests + digests(plain.used + plain.follow_strings())
+        unconcealed = plain.digests + digests(plain.with_strings())
         unconcealed += digests(plain.follow_arguments(samples), NAMED_BY_ARGUMENT)
-    format_1_dependencies = first_reach.digests + digests(first_reach.used)
+    format_1_dependencies = format_1_reach.digests + digests(format_1_reach.used)
     texts |= _script_texts(bundle.functions)
     frozen_files = {source.file for source in modules.values()}
     sources = {

@@ -17,7 +17,7 @@ def resolved(namespace: dict[str, Any], name: str) -> Any:
         try:
             value = namespace[name] = value.resolve()
         except Exception:  # the nodes may have it, or the code may never come to it
-            _failed[id(value)] = value, _statement(repr(value).split("'")[1], name)
+            _failed[id(value)] = value, _statement(value, name)
     return value
 
 
@@ -29,9 +29,9 @@ def load_if_promised(package: types.ModuleType, name: str) -> None:
 
 
 def statement_of(placeholder: Any) -> str:
-    return (
-        _failed[id(placeholder)][1] if id(placeholder) in _failed else _statement(repr(placeholder).split("'")[1], "")
-    )
+    if id(placeholder) in _failed:
+        return _failed[id(placeholder)][1]
+    return _statement(placeholder, "")
 
 
 def make_placeholder(statement: str) -> Any:
@@ -41,8 +41,9 @@ def make_placeholder(statement: str) -> Any:
     return list(namespace.values())[-1]
 
 
-def _statement(target: str, name: str) -> str:
+def _statement(placeholder: Any, name: str) -> str:
+    target = repr(placeholder).split("'")[1]
     parent, _, last = target.rpartition(".")
-    return (
-        f"lazy from {parent} import {last}" if parent and target.partition(".")[0] != name else f"lazy import {target}"
-    )
+    if parent and target.partition(".")[0] != name:
+        return f"lazy from {parent} import {last}"
+    return f"lazy import {target}"

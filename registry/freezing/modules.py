@@ -132,18 +132,24 @@ def imported_state(walk: Walk) -> list[UsedGlobal]:
         module = sys.modules.get(name)
         if not module or not origins.is_user_module(module) or key not in vars(module) or key.startswith("__"):
             continue
-        value, text = vars(module)[key], (source.text if (source := find_source(name)) else None)
+        value, source = vars(module)[key], find_source(name)
+        text = source.text if source else None
         if text is None or not byvalue.is_importable(module):
             changed = True
         elif literal(text, key) is not origins.MISSING:
             changed = _differs(text, key, value)
         elif callable(value) or isinstance(value, ModuleType):
-            changed = any(function.__globals__.get("__name__") in origins.SCRIPTS for function in functions_in(value))
+            changed = _has_scripts_code(value)
         else:  # computed, so there is no telling, unless the script has no way to reach it
             changed = id(module) in in_script or (id(value) in in_script and type(value) not in SCALARS)
         if changed:
             walk.want([(vars(module), key)])
     return [part for part in walk.parts() if (id(part.namespace), part.key) not in known]
+
+
+def _has_scripts_code(value: Any) -> bool:
+    """Whether it is or wraps a function of the script's, as what the script has patched into a module does."""
+    return any(function.__globals__.get("__name__") in origins.SCRIPTS for function in functions_in(value))
 
 
 def _within_reach() -> set[int]:
@@ -203,6 +209,5 @@ def _adjustable(thing: Any) -> Iterator[tuple[str, Any]]:
         yield from ((key, value) for key, value in vars(thing).items() if not key.startswith("__"))
         return
     for key, value in written_members(thing).items():
-        patched = any(function.__globals__.get("__name__") in origins.SCRIPTS for function in functions_in(value))
-        if patched or not hasattr(type(value), "__get__"):
+        if _has_scripts_code(value) or not hasattr(type(value), "__get__"):
             yield key, value

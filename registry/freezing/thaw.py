@@ -280,7 +280,8 @@ def _set(owner: Any, name: str, value: Any) -> None:
     elif hasattr(owner, "__dict__"):  # it may be None here, waiting to be made on first use
         own = vars(owner).get(name, origins.MISSING)
         # Some classes refuse to be assigned to, so nothing is set without need.
-        if own is not value and not (type(own) is type(value) in (int, float, str, bytes) and own == value):
+        is_equal_scalar = type(own) is type(value) and type(value) in (int, float, str, bytes) and own == value
+        if own is not value and not is_equal_scalar:
             setattr(owner, name, value)
 
 
@@ -290,9 +291,12 @@ def _imported(module: str, path: str, digest: bytes | None) -> Any:
 
     importlib.import_module(module)
     own = origins.look_up(module, path)
-    if digest is None and own is origins.MISSING:
+    if digest is not None:
+        is_alike = own is not origins.MISSING and Walk().digest(own) == digest
+        return own if is_alike else origins.MISSING
+    if own is origins.MISSING:
         raise RegistryError(
             f"The driver's {module}.{path} can't be pickled, and importing {module} doesn't make it. "
             "Create it inside the function, or at the top of that module."
         )
-    return own if digest is None or own is origins.MISSING or Walk().digest(own) == digest else origins.MISSING
+    return own

@@ -275,7 +275,8 @@ class Walk:
             words = [b"library", origins.public_name(cls).encode()]
             if (assumptions := assumptions_of(cls)) is not None:
                 self.assumptions.append((cls.__name__, self.digest(assumptions)))
-                words += [self.digest(assumptions)] if assumptions and self.strict else []
+                if assumptions and self.strict:
+                    words.append(self.digest(assumptions))
             return words
         if self.strict:
             return [class_fingerprint(cls)]
@@ -336,7 +337,8 @@ class Walk:
                 return self._all("library", origins.public_name(value, form))
             make, arguments, state, items, pairs = (*form, None, None, None)[:5]
             items = None if items is None else list(items)
-            pairs = None if pairs is None else list(pairs) if isinstance(value, OrderedDict) else dict(pairs)
+            if pairs is not None:
+                pairs = list(pairs) if isinstance(value, OrderedDict) else dict(pairs)
         except RecursionError:
             raise
         except Exception as error:

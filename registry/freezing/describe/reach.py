@@ -77,6 +77,10 @@ class Reach:
                 return found
             found += fresh
 
+    def with_strings(self) -> list[UsedGlobal]:
+        """The globals that are used, and then those that `follow_strings` adds."""
+        return [*self.used, *self.follow_strings()]
+
     def follow_arguments(self, samples: Iterable[Any]) -> list[UsedGlobal]:
         """The further globals that these arguments name: as formulas, or in the strings of their own code."""
         items = list(contents(samples))

@@ -98,16 +98,22 @@ def _names(text: str, code: _Code, has_formula: bool) -> Iterator[str]:
     if "@" in text:
         yield from _AFTER_AT.findall(text)
     if _is_formula(text) or (code.names & _TAKES_FORMULAS and _could_be_code(text)):
-        yield from _WORD.findall(_QUOTED.sub("", text))
+        yield from _unquoted_words(text)
     elif has_formula:
         yield from _CALLED.findall(text)
     if code.built_ins:
-        yield from _FORMAT_FIELD.findall(text) if "globals" in code.built_ins else ()
-        yield from _WORD.findall(_QUOTED.sub("", text)) if _could_be_code(text) or _is_python(text) else ()
+        if "globals" in code.built_ins:
+            yield from _FORMAT_FIELD.findall(text)
+        if _could_be_code(text) or _is_python(text):
+            yield from _unquoted_words(text)
     elif code.names & _EVALUATES_EXPRESSIONS and re.search(r"[-+*/<>(&|]", text) and _is_python(text):
-        yield from _WORD.findall(_QUOTED.sub("", text))
+        yield from _unquoted_words(text)
     if code.names & _TAKES_SQL and re.match(r"\s*(select|with|from|create|insert|copy|pivot)\b", text, re.IGNORECASE):
         yield from _SQL_TABLE.findall(text)
+
+
+def _unquoted_words(text: str) -> list[str]:
+    return _WORD.findall(_QUOTED.sub("", text))
 
 
 def is_formula_or_query(text: str) -> bool:

@@ -18,24 +18,24 @@ from typing import Any
 
 from registry.base.caches import BoundedCache
 
-# By id, as in `syntax`.
-_digests: dict[int, tuple[CodeType, bytes | None]] = {}
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _FUTURE = __future__.annotations.compiler_flag
 _NESTED = 0x10
+_RUNS_A_MAGIC = ("run_cell_magic", "run_line_magic")
 
 # By id, as code objects from different texts can be equal. Holding the code keeps its id taken.
 _described = BoundedCache[int, tuple[CodeType, bytes, str | None]](50_000)
+_under_magic: dict[int, tuple[CodeType, bytes | None]] = {}
 
 
 def digest_under_magic(code: CodeType) -> bytes | None:
     """The digest that this code would have in a plain cell. None if it did not come from a magic."""
     if "IPython" not in sys.modules or not code.co_filename.startswith("<") or source_of(code) is not None:
         return None
-    if id(code) not in _digests:
+    if id(code) not in _under_magic:
         found = (digest_in(code, text) for text in _magic_bodies() if code.co_name.strip("<>") in text)
-        _digests[id(code)] = code, next(filter(None, found), None)
-    return _digests[id(code)][1]
+        _under_magic[id(code)] = code, next(filter(None, found), None)
+    return _under_magic[id(code)][1]
 
 
 def _magic_bodies() -> Iterator[str]:
@@ -50,10 +50,7 @@ def _magic_bodies() -> Iterator[str]:
         tree = parse(cell) if "get_ipython().run_" in cell else None
         if tree:
             for node in ast.walk(tree):
-                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
-                    "run_cell_magic",
-                    "run_line_magic",
-                ):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _RUNS_A_MAGIC:
                     body = node.args[-1] if node.args else None
                     if isinstance(body, ast.Constant) and isinstance(body.value, str):
                         cells.append(text := shell.transform_cell(body.value))  # it may begin with another magic
@@ -239,10 +236,10 @@ def _node(code: CodeType, text: str) -> _Function | None:
         if line and last_line and column is not None and last_column
     ]
 
-    def held(node: _Function) -> int:
+    def instructions_in(node: _Function) -> int:
         body = node.body if isinstance(node, ast.Lambda) else node
         start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
         return sum(start <= first and last <= end for first, last in spans)
 
-    best = max(reversed(nodes), key=held, default=None)  # ast.walk gives outer nodes first
-    return best if best and held(best) else None
+    best = max(reversed(nodes), key=instructions_in, default=None)  # ast.walk gives outer nodes first
+    return best if best and instructions_in(best) else None
