@@ -134,11 +134,12 @@ def step_silence(state: WorkerState | None, lost_after: float) -> float:
 
 def judge_worker(evidence: Evidence) -> End | None:
     """None while any of its processes may be alive."""
+    end: End | None
     if evidence.heard:
         ends = [end for heard in evidence.heard if (end := _judge_process(evidence, heard))]
         if len(ends) < len(evidence.heard):
             return None
-        end: End | None = max(ends, key=lambda end: end.cause != Cause.FINISHED)
+        end = max(ends, key=lambda end: end.cause != Cause.FINISHED)
     else:
         end = _judge_unheard(evidence)
     if end is None or end.cause not in (Cause.DIED, Cause.PREEMPTED):
