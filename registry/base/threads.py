@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -49,3 +50,30 @@ def map_in_threads(action: Callable[[T], R], items: Iterable[T], threads: int) -
     if errors:
         raise errors[min(errors)]
     return [results[position] for position in range(len(results))]
+
+
+def do_behind(action: Callable[[T], object], items: Iterable[T], is_slow: Callable[[T], bool]) -> None:
+    """For each item in turn. A slow action runs in a thread, while this one makes the next item."""
+    errors: list[BaseException] = []
+    running: threading.Thread | None = None
+
+    def work(item: T) -> None:
+        try:
+            action(item)
+        except BaseException as error:
+            errors.append(error)
+
+    try:
+        for item in items:
+            if running:
+                running.join()
+            if errors:
+                break
+            running = start_thread(partial(work, item)) if is_slow(item) else None
+            if not running:
+                action(item)
+    finally:
+        if running:
+            running.join()
+    if errors:
+        raise errors[0]

@@ -19,11 +19,12 @@ from registry.store.format import layout
 from registry.store.format.ids import MAX_JOBS, IdSet
 from registry.store.format.maps import AddedArgument, Axis, Map
 from registry.store.storage.files import Files
-from registry.store.storage.locations import open_files
+from registry.store.storage.posix import ScratchFiles
 from registry.store.store import Store
 from registry.values.names import ARGUMENT, column_name
 
 if TYPE_CHECKING:
+    from registry.define.distinct import Distinctness
     from registry.define.stored_rows import JobRows
     from registry.inputs.groups.grouping import Split
 
@@ -40,6 +41,7 @@ class CallRows:
         self._hash = hashlib.sha256()
         self._digest_of_groups = ""
         self._has_repeats = False
+        self._proofs: list[tuple[Axis, Distinctness]] = []
         self._kept: set[str] = set()
         self._cleanup = ExitStack()
 
@@ -57,7 +59,7 @@ class CallRows:
 
     @cached_property
     def files(self) -> Files:
-        return open_files(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="batchreg-")))
+        return ScratchFiles(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="batchreg-")))
 
     @property
     def count(self) -> int:
@@ -73,9 +75,12 @@ class CallRows:
             axis = Axis(len(numbers), (column_name(ARGUMENT, source.names[0], "int"),), numbers.start, numbers.step)
             digest = repr((source.names, len(numbers), numbers.start, numbers.step)).encode()
         else:
+            from registry.define.distinct import Distinctness
             from registry.define.stored_rows import spool
 
-            axis, digest = spool(source, self.files, self.store.objects.put, self.tells_order, repeats)
+            proof = Distinctness()
+            axis, digest = spool(source, self.files, self.store.objects.put, self.tells_order, repeats, proof.watch)
+            self._proofs.append((axis, proof))
             self.named_code |= pickles.named_code
             self._has_repeats = repeats is not None
         self.add_axis(axis, digest)
@@ -141,7 +146,9 @@ class CallRows:
         from registry.define.stored_rows import JobRows
 
         rows = JobRows.of(self.files, self.axes, self.count)
-        return rows if self._has_repeats else with_repeats(rows, self.files, self.config)
+        if self._has_repeats:
+            return rows
+        return with_repeats(rows, self.files, self.config, [axis for axis, proof in self._proofs if proof.is_proven()])
 
 
 def check_size(count: int) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain
@@ -17,7 +17,7 @@ from registry.define.stored_rows import JobRows, key_columns, without_orders, wr
 from registry.query.quoting import identifier
 from registry.store.arguments import REPEAT
 from registry.store.format.ids import IdSet
-from registry.store.format.maps import Map, Part
+from registry.store.format.maps import Axis, Map, Part
 from registry.store.storage.files import Files, random_name, side_by_side
 from registry.values import arrays
 from registry.values.names import has_order, parse_column
@@ -95,13 +95,13 @@ def _short(cell: Hashable) -> Hashable:
     return cell
 
 
-def with_repeats(rows: JobRows, spool_files: Files, config: Config) -> JobRows:
-    """The same rows, each numbered among those equal to it. Mostly there are none such, and nothing changes."""
+def with_repeats(rows: JobRows, spool_files: Files, config: Config, distinct: Collection[Axis]) -> JobRows:
+    """The same rows, each numbered among those equal to it. The `distinct` axes are known to have none such."""
     (part,) = rows.parts
     numbers = []
     for axis in part.axes:
         alone = JobRows.of(spool_files, [axis], axis.rows).without_orders()
-        if axis.files and not _plainly_distinct(alone):
+        if axis.files and axis not in distinct and not _are_few_and_distinct(alone):
             numbers.append(_repeats(alone, spool_files, config))
     if not any(map(len, numbers)):
         return rows
@@ -121,28 +121,14 @@ def with_repeats(rows: JobRows, spool_files: Files, config: Config) -> JobRows:
     return JobRows.of(spool_files, [replace(axis, objects=objects)], part.count)
 
 
-def _plainly_distinct(rows: JobRows) -> bool:
-    """Without DuckDB: there are few rows, or one column rises from each to the next."""
-    if len(rows.jobs) <= 2048:
-        names = rows.key_names()  # the values themselves may be gigabytes
-        keys = [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
-        columns = [column.to_pylist() for column in key_columns(arrays.stack(keys)).values()]
-        return len(set(zip(*columns, strict=True))) == len(rows.jobs)
-    return _has_rising_column(rows)
-
-
-def _has_rising_column(rows: JobRows) -> bool:
-    last: dict[str, Any] | None = None
-    for table in rows.tables():
-        rising = {}
-        for name, column in key_columns(table).items():
-            if column.null_count or (last is not None and (name not in last or not last[name] < column[0].as_py())):
-                continue
-            if len(column) == 1 or pc.all(pc.less(column[:-1], column[1:])).as_py():
-                rising[name] = column[-1].as_py()
-        if not (last := rising):
-            return False
-    return True
+def _are_few_and_distinct(rows: JobRows) -> bool:
+    """Without DuckDB, which takes long to start."""
+    if len(rows.jobs) > 2048:
+        return False
+    names = rows.key_names()  # the values themselves may be gigabytes
+    keys = [table.select([name for name in table.column_names if name in names]) for table in rows.tables()]
+    columns = [column.to_pylist() for column in key_columns(arrays.stack(keys)).values()]
+    return len(set(zip(*columns, strict=True))) == len(rows.jobs)
 
 
 def _repeats(rows: JobRows, spool_files: Files, config: Config) -> pa.Table:

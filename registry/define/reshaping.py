@@ -202,9 +202,11 @@ def _with_names(map_: Map, names: Mapping[str, str]) -> Map:
         return tuple(names.get(each, each) for each in some)
 
     def of_axis(axis: Axis) -> Axis:
-        columns, heavy = (tuple(renamed_column(each, names) for each in own) for own in (axis.columns, axis.heavy))
+        columns, heavy, grouping = (
+            tuple(renamed_column(each, names) for each in own) for own in (axis.columns, axis.heavy, axis.grouping)
+        )
         stored_as = (axis.stored_as or axis.columns) if axis.files else ()
-        return replace(axis, columns=columns, heavy=heavy, stored_as=stored_as)
+        return replace(axis, columns=columns, heavy=heavy, grouping=grouping, stored_as=stored_as)
 
     def of_added(added: AddedArgument) -> AddedArgument:
         values = (replace(each, axis=of_axis(each.axis)) for each in added.values)

@@ -13,7 +13,7 @@ from registry.base import secrets
 from registry.inputs.arguments import ArgumentSource, BadValue, Cells, Columns
 from registry.store.arguments import REPEAT, ROW, ArgumentReader, window_rows
 from registry.store.format.ids import MAX_JOBS, IdSet
-from registry.store.format.maps import Axis, Part
+from registry.store.format.maps import LONG_AXIS, Axis, Part
 from registry.store.storage.files import Files, random_name
 from registry.store.storage.parquet import write_parquet
 from registry.values import arrays
@@ -39,8 +39,9 @@ def spool(
     put: Callable[[bytes], str],
     tells_order: bool,
     repeats: Sequence[int] | None = None,
+    watch: Callable[[pa.Table], None] = lambda table: None,
 ) -> tuple[Axis, bytes]:
-    """An axis whose files are in `spool_files`, and a digest of its rows."""
+    """An axis whose files are in `spool_files`, and a digest of its rows. `watch` sees each table of them."""
     objects: dict[str, None] = {}
     digest = hashlib.blake2b()
 
@@ -53,6 +54,7 @@ def spool(
                 table = table.append_column(REPEAT, arrays.with_nulls(arrays.integers, [n or None for n in here]))
                 digest.update(repr(here).encode())
             digest.update(arrays.to_ipc(table.select(sorted(filter(is_identifying, table.column_names)))))
+            watch(table)
             yield table
 
     axis = write_axis(tables(), spool_files, lambda: f"{random_name()}.parquet")
@@ -134,13 +136,16 @@ def write_axis(tables: Iterable[pa.Table], files: Files, new_path: Callable[[], 
     schema = pa.schema([(ROW, pa.int64())])
     sizes: dict[str, float] = {}
     rows = 0
+    grouping: tuple[str, ...] | None = None
     waiting = next(stream, None)
 
     def alike() -> Iterator[pa.Table]:
-        nonlocal waiting, rows
+        nonlocal waiting, rows, grouping
         while waiting is not None and set(waiting.column_names) <= set(schema.names):
             for name, column in arrays.columns_of(waiting).items():
                 sizes[name] = max(sizes.get(name, 0), column.nbytes / len(waiting))
+            if grouping is None and len(waiting) >= LONG_AXIS:
+                grouping = _with_few_values(waiting.slice(0, LONG_AXIS))
             yield waiting.append_column(ROW, pa.arange(rows, rows + len(waiting)))
             rows += len(waiting)
             waiting = next(stream, None)
@@ -150,7 +155,13 @@ def write_axis(tables: Iterable[pa.Table], files: Files, new_path: Callable[[], 
         refs.append(write_parquet(files, new_path(), schema, alike()))
         file_rows.append(rows - before)
     heavy = tuple(name for name, size in sizes.items() if size > _HEAVY or is_fields(name))
-    return Axis(rows, tuple(sizes), 0, 1, tuple(refs), tuple(file_rows), heavy, int(sum(sizes.values())) + 1)
+    axis = Axis(rows, tuple(sizes), 0, 1, tuple(refs), tuple(file_rows), heavy, int(sum(sizes.values())) + 1)
+    return replace(axis, grouping=grouping or ())
+
+
+def _with_few_values(sample: pa.Table) -> tuple[str, ...]:
+    plain = (name for name in sample.column_names if (parsed := parse_column(name)) and parsed.tag in PLAIN_TAGS)
+    return tuple(name for name in plain if 2 * len(sample[name].unique()) < len(sample))
 
 
 def _distinct(fields: Iterable[pa.Field]) -> Sequence[pa.Field]:

@@ -75,6 +75,7 @@ def rewrite(
         origin=random_name(),
         file=write_parquet(target, layout.new_results_file(map_number), schema, tables),
         frames=0,
+        has_runs=False,
         host=None,
         chunk=None,
         rows=len(all_done) + len(all_failed),

@@ -7,6 +7,7 @@ from registry.base.errors import QueryError
 from registry.query.quoting import identifier
 from registry.query.session import Session
 from registry.query.tables import sources
+from registry.query.tables.outcomes import MapRecords, Wanted
 from registry.query.tables.views import Views
 from registry.store.format.ids import IdSet
 from registry.store.format.result_files import result_files_within
@@ -44,7 +45,7 @@ class Timings:
         records = []
         for map_ in snapshot.state.maps.values():
             if own := [each for each in result_files if each.map == map_.number]:
-                records.append(sources.records(session, map_, own, origins=False))
+                records.append(MapRecords(session, map_, own).select(Wanted(in_runs=("job_started", "job_nanos"))))
         session.view(
             "calls",
             "SELECT job_id, job_map, job_nanos, job_started / 1e6 AS began, began + job_nanos / 1e9 AS ended, "

@@ -263,11 +263,14 @@ def _command(store: Store, steward: Steward) -> list[str]:
     python = [sys.executable, "-u", "-P", "-m", f"{__package__}.steward_process"]
     python += [store.files.url, steward.key, steward.token]
     log = store.files.where(_log_path(steward)) if store.files.folder else os.devnull
+    # Its start would take a core from the workers' own, and a driver that waits may be done before it is needed.
+    rest = f"for _ in 1 2 3 4 5; do kill -0 {os.getpid()} 2>/dev/null && sleep 0.2; done"
     return launching.shell_command(
         [
             f"exec >>{quote(log)} 2>&1 || exit 2",
             f"cd {quote(launching.here())} 2>/dev/null",
             "unset BATCHREG_CORES",  # the local backend gives it a share, as if it were a worker
+            *([rest] if steward.is_detached else []),
             f"exec {join(python)}",
         ]
     )

@@ -77,9 +77,11 @@ def texts(values: Sequence[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(values), [None, offsets.buffers()[1], pa.py_buffer(joined.encode())])
 
 
-def lists(values: Sequence[Any], items: pa.Array) -> pa.Array:
-    """`items`, cut into lists as long as each of `values`."""
-    return pa.ListArray.from_arrays(_offsets(values), items)
+def lists(values: Sequence[Any], items: pa.Array, width: int = 0) -> pa.Array:
+    """`items`, cut into lists as long as each of `values`. `width` is that length, if they all have one."""
+    is_even = width and len(items) <= BATCH_BYTES
+    offsets = _packed("i", pa.int32(), range(0, len(items) + 1, width)) if is_even else _offsets(values)
+    return pa.ListArray.from_arrays(offsets, items)
 
 
 def spread(array: pa.Array, positions: Sequence[int], length: int) -> pa.Array:

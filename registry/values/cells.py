@@ -141,20 +141,21 @@ class CellWriter:
         return None
 
     def _uniform_sequences(self, values: Sequence[Any], kind: type) -> dict[str, pa.Array] | None:
-        items = list(chain.from_iterable(values))
-        kinds = set(map(type, items))
-        if len(kinds) == 1 and kinds <= {int, float, bool, str} and all(values):
+        items, widths = list(chain.from_iterable(values)), set(map(len, values))
+        width = widths.pop() if len(widths) == 1 and max(widths) <= _WIDEST_ROW else 0  # if all have one
+        slots = [items[slot::width] for slot in range(width)] or [items]
+        by_slot = [set(map(type, slot)) for slot in slots]
+        kinds = set().union(*by_slot)
+        if len(kinds) == 1 and kinds <= {int, float, bool, str} and 0 not in widths:
             tag = ATOM_TAGS[kinds.pop()]
-            return {f"{kind.__name__}:{tag}": arrays.lists(values, build(tag, items))}
-        width = len(values[0])
-        if kinds == {int, float} and width <= _WIDEST_ROW and set(map(len, values)) == {width}:
-            # Rows of several numbers, the commonest way to return more than one value.
-            slots = [items[slot::width] for slot in range(width)]
-            if all(len(set(map(type, s))) == 1 and (type(s[0]) is float or max(map(abs, s)) <= 2**53) for s in slots):
-                shown = arrays.lists(values, arrays.floats(items))
-                exact = arrays.binaries(list(map(pickle.dumps, values, repeat(5))))
-                return {f"{kind.__name__}:float": shown, EXACT: exact}
-        return None
+            return {f"{kind.__name__}:{tag}": arrays.lists(values, build(tag, items), width)}
+        # Rows of several numbers, the commonest way to return more than one value.
+        if kinds != {int, float} or any(len(each) > 1 for each in by_slot):
+            return None
+        if any(type(slot[0]) is int and max(-min(slot), max(slot)) > 2**53 for slot in slots):
+            return None
+        shown = arrays.lists(values, arrays.floats(items), width)
+        return {f"{kind.__name__}:float": shown, EXACT: arrays.binaries(list(map(pickle.dumps, values, repeat(5))))}
 
 
 def result_identity(value: Any, data: bytes, orders: list[bytes]) -> bytes:

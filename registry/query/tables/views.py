@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 from registry.base.errors import QueryError, warn
@@ -11,6 +11,7 @@ from registry.query.session import Session
 from registry.query.tables import clashes, objects, sources
 from registry.query.tables.columns import ValueColumn
 from registry.query.tables.fields import Fields
+from registry.query.tables.outcomes import MapRecords, Wanted
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Map
 from registry.store.format.result_files import ResultFile, result_files_within
@@ -41,6 +42,7 @@ FACTS = {
     "job_seconds": "job_nanos / 1e9",
     **{name: name for name in ("job_host", "job_chunk", "job_version", "job_error_kind", "job_error", "job_traceback")},
 }
+_IN_RUNS = {"job_started": "job_started", "job_seconds": "job_nanos", "job_chunk": "job_chunk"}  # what each fact reads
 _TEXTS = ("job_map", "job_state", "job_host", "job_version", "job_error_kind", "job_error", "job_traceback")
 _NUMBERS = ("job_id", "job_attempts", "job_started", "job_nanos", "job_chunk", "job_rows")
 # Gives every job_* column its type, also where no file has it.
@@ -71,7 +73,7 @@ class SqlTable:
     first: list[str]  # job_* columns that `rows` have as they are shown
     values: list[ValueColumn]
     last: Mapping[str, str]  # further job_* columns, with their SQL
-    rows: str  # SQL for the physical columns
+    rows: Callable[[Wanted], str]  # SQL for the physical columns
     order: str
     hidden: tuple[str, ...] = ()
     select: str = ""  # the view, once it is made
@@ -113,12 +115,14 @@ def create_tables(
         joins, replaced = _lookups(table, used[name], first_pickles)
         makers = {WARNINGS: table.selection.warnings, SPENT: table.selection.spent}
         last = {**table.last, **{name: makers[name]() for name in table.hidden}}
+        shown = {fact: sql for fact, sql in last.items() if fact not in _IN_RUNS or is_named(fact)}
+        wanted = Wanted(_arguments_of(used[name]), [_IN_RUNS[fact] for fact in shown if fact in _IN_RUNS])
         selected = [
             *table.first,
             *(column.select(replaced, with_cells=with_cells and column.is_read_whole) for column in used[name]),
-            *(f"{sql} AS {fact}" for fact, sql in last.items()),
+            *(f"{sql} AS {fact}" for fact, sql in shown.items()),
         ]
-        table.select = f"SELECT {', '.join(selected)} FROM ({table.rows}){joins}"
+        table.select = f"SELECT {', '.join(selected)} FROM ({table.rows(wanted)}){joins}"
         session.columns += [*table.first, *(column.name for column in table.values), *last]
         session.refusals |= {each.name: each.refusal for each in used[name] if _is_shown(each) and each.refusal}
         session.view(name, table.select)
@@ -126,6 +130,11 @@ def create_tables(
             skips_pickles = not _is_shown(column) and not column.is_argument and not column.is_mixed
             read |= {sources.as_stored(each) for each in column.physical if not (skips_pickles and "-pickle" in each)}
     return read
+
+
+def _arguments_of(columns: Iterable[ValueColumn]) -> set[str]:
+    physical = (split_column(each) for column in columns for each in column.physical)
+    return {each.name for each in physical if each.role == ARGUMENT}
 
 
 def _is_shown(column: ValueColumn) -> bool:
@@ -181,13 +190,20 @@ class Views:
 
     def jobs_table(self, *, with_facts: bool = True) -> SqlTable:
         """Without the facts, only the jobs' arguments and states are read, and no file of outcomes."""
+        columns = self._columns(self.argument_names, self._arguments.values())
+        first = ["job_id", "job_map", "job_state"]
+        outdated = self.session.among(self.snapshot.outdated & self.jobs)
+        last = {**(FACTS if with_facts else {}), "job_outdated": outdated}
+        return SqlTable(self, first, columns, last, partial(self._job_rows, with_facts=with_facts), "job_id")
+
+    def _job_rows(self, wanted: Wanted, *, with_facts: bool) -> str:
         snapshot, rows = self.snapshot, []
         groups = [(state, "", snapshot.in_state(state)) for state in ("new", "queued", "running", "cancelled")]
         groups += [("lost", note.reason, note.jobs) for note in snapshot.losses]
         if with_facts:
             state = "CASE WHEN job_error_kind IS NULL THEN 'done' ELSE 'failed' END"
-            records = sources.union([_NO_ROWS, *self._records(self._result_files, origins=True)])
-            rows.append(f"SELECT * REPLACE ({state} AS job_state) FROM ({records})")
+            selects = (each.select(wanted._replace(origins=True)) for each in self._records(self._result_files))
+            rows.append(f"SELECT * REPLACE ({state} AS job_state) FROM ({sources.union([_NO_ROWS, *selects])})")
         else:
             groups += [(state, "", snapshot.in_state(state)) for state in ("done", "failed")]
         for state, reason, jobs in groups:
@@ -195,10 +211,7 @@ class Views:
             if state == "lost":
                 facts += f", 'lost' AS job_error_kind, {text(reason)} AS job_error"
             rows += self._parts(jobs & self.jobs, facts)
-        columns = self._columns(self.argument_names, self._arguments.values())
-        first = ["job_id", "job_map", "job_state"]
-        last = {**(FACTS if with_facts else {}), "job_outdated": self.session.among(snapshot.outdated & self.jobs)}
-        return SqlTable(self, first, columns, last, self._padded(rows), "job_id")
+        return self._padded(rows, wanted)
 
     @cached_property
     def argument_names(self) -> list[str]:
@@ -216,7 +229,7 @@ class Views:
         name = dict(zip(self.argument_names, self._arguments, strict=True)).get(column.name)
         if name is None or not (returned := self._keys.get(f"{sources.RENAMED}result_{name}")):
             return
-        given, rows = self._arguments[name], self._result_rows
+        given, rows = self._arguments[name], self._result_rows(Wanted([name]))
         if (identity := column_name(ARGUMENT, name, IDENTITY)) in given:
             identities = f"SELECT job_id, {identifier(identity)} FROM ({self.argument_rows()})"
             rows = f"FROM ({rows}) LEFT JOIN ({identities}) USING (job_id)"
@@ -243,7 +256,7 @@ class Views:
                     f"Job {result_file.jobs.start} was run in format 1, which has no warnings, so "
                     "job_warnings is not known for it. Leave such jobs out with where(), or reset() and run them again."
                 )
-        return "CASE WHEN job_started IS NOT NULL THEN coalesce(job_warnings, []) END"
+        return "CASE WHEN coalesce(job_state, 'done') IN ('done', 'failed') THEN coalesce(job_warnings, []) END"
 
     def spent(self) -> str:
         """SQL for `job_spent`, with a field for each name that some call of these maps has reported."""
@@ -269,7 +282,7 @@ class Views:
         arguments = [column for column in physical if split_column(column).role == ARGUMENT]
         for columns in (arguments, [column for column in physical if column not in arguments]):
             if columns:
-                rows = self.argument_rows() if columns is arguments else self._result_rows
+                rows = self.argument_rows() if columns is arguments else self._result_rows(Wanted())
                 firsts = ", ".join(f"min(job_id) FILTER ({identifier(column)} IS NOT NULL)" for column in columns)
                 (jobs,) = self.session.probe(f"SELECT {firsts} FROM ({rows})")
                 found |= {column: job_id for column, job_id in zip(columns, jobs, strict=True) if job_id is not None}
@@ -296,7 +309,7 @@ class Views:
                 self._require_argument_fields(name)
         if of_results := [each for each in pickled if split_column(each).role != ARGUMENT]:
             self._require_result_fields(column, of_results)
-            rows.append(self._result_rows)
+            rows.append(self._result_rows(Wanted(_arguments_of([column]))))
 
         def elsewhere() -> Fields | None:
             whole = Views(self.session, self.snapshot, IdSet.union(map_.jobs for map_ in self.maps))
@@ -324,7 +337,8 @@ class Views:
         stored = [identifier(outline) if outline in column.physical else "NULL" for outline in outlines]
         pairs = zip(map(identifier, pickled), stored, strict=True)
         lacking = " OR ".join(f"({pickle} IS NOT NULL AND {outline} IS NULL)" for pickle, outline in pairs)
-        ((job_id,),) = self.session.probe(f"SELECT min(job_id) FROM ({self._result_rows}) WHERE {lacking}")
+        rows = self._result_rows(Wanted())
+        ((job_id,),) = self.session.probe(f"SELECT min(job_id) FROM ({rows}) WHERE {lacking}")
         if job_id is not None:
             raise QueryError(
                 f"SQL can't read into {column.name!r}: job {job_id} has it in format 1, which has no fields. "
@@ -345,26 +359,29 @@ class Views:
         return any("job_rows" in result_file.columns for result_file in self._done_files)
 
     @cached_property
-    def _result_rows(self) -> str:
+    def _done_records(self) -> list[MapRecords]:
+        return self._records(self._done_files)
+
+    def _result_rows(self, wanted: Wanted) -> str:
         # Of a buffer, only the frames with some of these jobs are read, and they may lack some of its columns.
         uncertain = [
             sources.as_read(self.snapshot.state.maps[result_file.map], column)
             for result_file in self._done_files
             if result_file.frames
             for column in result_file.columns
-            if parse_column(column) and sources.is_in_rows(column)
+            if (parsed := parse_column(column)) and parsed.role != ARGUMENT
         ]
         # Leaving out failures by their ids could mean a join; by their kind it is a plain filter.
-        records = self._padded(self._records(self._done_files, origins=False), uncertain)
+        records = self._padded([each.select(wanted) for each in self._done_records], wanted, uncertain)
         rows = f"FROM ({records}) WHERE job_error_kind IS NULL"
         return f"SELECT *, unnest(range(coalesce(job_rows, 1))) AS job_row FROM ({rows})" if self._has_frames else rows
 
-    def _records(self, result_files: Sequence[ResultFile], *, origins: bool) -> list[str]:
+    def _records(self, result_files: Sequence[ResultFile]) -> list[MapRecords]:
         by_map = (
             (map_, [result_file for result_file in result_files if result_file.map == map_.number])
             for map_ in self.maps
         )
-        return [sources.records(self.session, map_, own, origins=origins) for map_, own in by_map if own]
+        return [MapRecords(self.session, map_, own) for map_, own in by_map if own]
 
     def _parts(self, jobs: IdSet, facts: str) -> list[str]:
         return [
@@ -373,9 +390,10 @@ class Views:
             for select in sources.arguments(self.session, map_, jobs & map_.jobs)
         ]
 
-    def _padded(self, rows: list[str], more: Iterable[str] = ()) -> str:
-        """With every argument column, also those of jobs that aren't among these rows."""
-        names = [column for columns in self._arguments.values() for column in columns if sources.is_in_rows(column)]
+    def _padded(self, rows: list[str], wanted: Wanted, more: Iterable[str] = ()) -> str:
+        """With every column of the wanted arguments, also those of jobs that aren't among these rows."""
+        columns = (column for name in self._arguments if name in wanted.arguments for column in self._arguments[name])
+        names = filter(sources.is_in_rows, columns)
         nulls = [f"NULL AS {identifier(column)}" for column in dict.fromkeys([*names, *more, *self._spent_columns])]
         return sources.union([_NO_ROWS, *([f"SELECT {', '.join(nulls)} WHERE false"] if nulls else []), *rows])
 

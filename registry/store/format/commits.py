@@ -205,6 +205,7 @@ class SubmitCommit(Commit):
         return state.deferring(self.stages, None).revoked(owned).unkept(owned).with_submission(self.submission)
 
     def needs(self) -> Iterator[str]:
+        yield "lean"
         if self.submission.label or self.submission.awaits_work_command or self.submission.options.nodes > 1:
             yield "launching"
         if self.submission.has_flights:
@@ -222,6 +223,9 @@ class LaunchCommit(Commit):
     submission: str
     number: int
     launch: Launch
+
+    def needs(self) -> Iterator[str]:
+        yield "lean"
 
     def apply(self, state: State) -> State:
         submission = state.submissions[self.submission]

@@ -8,6 +8,8 @@ from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.notes import Note
 from registry.store.storage.files import FileRef
 
+LONG_AXIS = 8192  # rows
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -23,6 +25,7 @@ class Axis:
     row_bytes: int = 8
     objects: tuple[str, ...] = ()
     stored_as: tuple[str, ...] = ()  # the name of each column in the files, once an argument has been renamed
+    grouping: tuple[str, ...] = ()  # of a long axis: the columns with few distinct values, which queries group by
 
     @property
     def renamed(self) -> dict[str, str]:

@@ -7,6 +7,8 @@ from registry.sources.entries import OWN
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.storage.files import FileRef
 
+IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # columns that many records in turn have in common
+
 
 @dataclass(frozen=True)
 class ResultFile:
@@ -33,6 +35,7 @@ class ResultFile:
     stretches: tuple[str, ...] = ()  # those of `objects` that hold the sources which its jobs share
     ran_once: bool = False  # under run_once
     spent: dict[str, float] = field(default_factory=dict)  # what its calls reported, by name
+    has_runs: bool = False  # its times and chunks are runs in its footer, and no columns
 
     @property
     def jobs(self) -> IdSet:

@@ -18,7 +18,7 @@ from registry.store.storage.files import FileRef
 
 # The additions to format 2 that this version knows. The first commit that needs one names it, and a reader that does
 # not know it then refuses the registry, even from a checkpoint. So an addition needs no new format.
-FEATURES: frozenset[str] = frozenset({"secrets", "launching", "edits", "waiting"})
+FEATURES: frozenset[str] = frozenset({"secrets", "launching", "edits", "waiting", "lean"})
 
 
 @dataclass(frozen=True)

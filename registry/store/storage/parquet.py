@@ -1,6 +1,6 @@
 """Writing and reading our Parquet files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from registry.base.errors import damaged
+from registry.base.threads import do_behind
 from registry.store.storage.files import FileRef, Files
 from registry.values import arrays
 
@@ -16,15 +17,21 @@ GROUP_BYTES = 16 << 20
 _IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # compressing these takes a third of the time of coding them
 
 
-def write_parquet(files: Files, path: str, schema: Any, tables: Iterable[Any]) -> FileRef:
-    """Stream tables into one file, in row groups of bounded size. A table may lack some columns."""
+def write_parquet(
+    files: Files, path: str, schema: Any, tables: Iterable[Any], notes: Mapping[bytes, bytes] | None = None
+) -> FileRef:
+    """Stream tables into one file, in row groups of bounded size. A table may lack some columns.
+
+    `notes` go into the footer.
+    """
     with files.writer(path) as file:
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)
         groups = row_groups(tables, schema)
         try:
             with parquet_writer(sink, schema) as writer:
-                for group in groups:
-                    writer.write_table(group)
+                do_behind(writer.write_table, groups, is_slow=lambda group: group.nbytes > 1 << 20)
+                if notes:
+                    writer.add_key_value_metadata(notes)
         finally:
             sink.close()
     return file.ref
@@ -37,6 +44,7 @@ def parquet_writer(sink: Any, schema: Any) -> Any:
         sink,
         schema,
         use_dictionary=texts,
+        dictionary_pagesize_limit=64 << 10,  # where texts all differ, the sooner it gives up the better
         column_encoding=dict.fromkeys(integers, "BYTE_STREAM_SPLIT"),  # twice as quick as deltas, and about as small
         compression="lz4",  # it gives up quickly on floats that don't compress, where Snappy doubles the time
         write_statistics=[name for name in ("job_id", "job_row") if name in schema.names],

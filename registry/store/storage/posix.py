@@ -146,7 +146,7 @@ class PosixFiles(Files):
         """Gives a function that writes. At the end the file is on disk, and closed."""
         try:
             yield lambda data: self._once(path, lambda: _write_all(descriptor, data))
-            self._once(path, lambda: _sync(descriptor))
+            self._once(path, lambda: self._sync(descriptor))
         finally:
             self._once(path, lambda: os.close(descriptor))  # NFS may report a failed write only here
 
@@ -180,10 +180,13 @@ class PosixFiles(Files):
         with suppress(OSError):  # not every file system can
             descriptor = os.open(os.path.dirname(self.where(path)), os.O_RDONLY)
             try:
-                _sync(descriptor)
+                self._sync(descriptor)
             finally:
                 os.close(descriptor)
         self.silences.note_operation(began)
+
+    def _sync(self, descriptor: int) -> None:
+        _sync(descriptor)
 
     def _once(self, path: str, action: Callable[[], T]) -> T:
         began = time.monotonic()
@@ -193,6 +196,13 @@ class PosixFiles(Files):
             raise self.failure("write", path, error) from error
         finally:
             self.silences.note_operation(began)
+
+
+class ScratchFiles(PosixFiles):
+    """A temporary folder, which need not outlast a power cut."""
+
+    def _sync(self, descriptor: int) -> None:
+        pass
 
 
 def _draft_of(path: str) -> str:

@@ -51,6 +51,7 @@ class UnsentOutcomes:
         self.writer = ResultWriter(self._put_object, keeps_scalars=keeps_scalars)
         self.cells = CellWriter(self._put_object)
         self.kind: type | None = None  # an immutable type that most results have, and that needs no capture
+        self.item_kinds: tuple[type, ...] = ()  # if that is `tuple`: the immutable type of each item
         self.form: DictForm | None = None  # of the latest results. It changes only while there are no `values`.
         self._clear()
 
@@ -158,8 +159,11 @@ class UnsentOutcomes:
         self._tables += self._encode(0, len(self.values))
         self._encoded += len(self.values)
         if self._is_mixed and len(self.values) - 1 not in self._gaps:
-            if type(self.values[-1]) in ATOMS:
-                self.kind = type(self.values[-1])
+            last = self.values[-1]
+            if type(last) in ATOMS:
+                self.kind = type(last)
+            elif type(last) is tuple and 0 < len(last) <= _WIDEST_FORM:  # any other would have become a cell
+                self.kind, self.item_kinds = tuple, tuple(map(type, last))
             elif len(self.values) > 1 and not any(column.null_count for column in self._tables[-1].columns):
                 self.form = _common_form(*self.values[-2:])
         self.values, self.fields, self._is_mixed, self._gaps = [], [], False, set()

@@ -12,7 +12,7 @@ from registry.sources.entries import SHARES
 from registry.store.buffer import counted_frames
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
-from registry.store.format.records import record_schema
+from registry.store.format.records import Records, have_long_runs, record_schema, write_with_runs
 from registry.store.format.result_files import ResultFile
 from registry.store.format.submissions import Cause, Submission
 from registry.store.steps import SEALED, Step, Steps, ended, split
@@ -25,7 +25,7 @@ from registry.worker.supervisor.sharing import Sharing
 from registry.worker.supervisor.source_lists import SourceLists
 
 _MOST_HELD = 32 << 20
-_LARGE_FLUSH = 4 << 20
+_LARGE_FLUSH = 2 << 20
 _MOST_FILES = 512  # each step repeats them all, which by then is a tenth of a large flush
 _WORDY = {"job_traceback", "job_log", "job_warnings", "job_exception"}
 
@@ -53,7 +53,7 @@ class Attempt:
         self.held_since: float | None = None  # when the oldest outcome that is not on disk came
         self._first_jobs = self._steps.first_jobs(step) if step.joined > 1 else []
         self._buffer = self._steps.buffer(step)
-        self._held: list[pa.Table] = []
+        self._held: list[Records] = []
         self._held_file: ResultFile | None = None
         self._held_bytes = 0
         self._schema = record_schema([])
@@ -75,12 +75,13 @@ class Attempt:
     def add(self, ids: IdSet, arguments: pa.Table, outcomes: Outcomes) -> ResultFile:
         assert not ids - self.left, "the child called a job that was split off"
         columns = arrays.columns_of(arguments) | arrays.columns_of(arrays.from_ipc(outcomes.records))
-        counts, starts, each = zip(*outcomes.bursts, strict=True)
-        columns["job_started"] = arrays.runs([int(start * 1e6) for start in starts], counts)
-        columns["job_nanos"] = arrays.runs([int(seconds * 1e9) for seconds in each], counts)
-        if self._first_jobs:
-            columns["job_chunk"] = self._planned_chunks(ids.to_sequence())
         table = arrays.table_of({name: column for name, column in columns.items() if column.null_count < len(ids)})
+        runs = {
+            "job_started": [(int(start * 1e6), count) for count, start, _ in outcomes.bursts],
+            "job_nanos": [(int(seconds * 1e9), count) for count, _, seconds in outcomes.bursts],
+        }
+        if self._first_jobs:
+            runs["job_chunk"] = self._planned_chunks(ids.to_sequence())
         failed = IdSet.of(ids.at(outcomes.failed)) if outcomes.failed else IdSet()
         result_file = ResultFile(
             self.map_plan.map,
@@ -90,12 +91,13 @@ class Attempt:
             rows=len(ids),
             done=ids - failed,
             failed=failed,
-            columns={name: table[name].null_count <= _gaps(name, failed) for name in table.column_names},
+            columns={name: table[name].null_count <= _gaps(name, failed) for name in table.column_names}
+            | dict.fromkeys(runs, True),
             objects=outcomes.objects,
             host=self.step.process["machine"].partition("/")[0],
             chunk=None if self._first_jobs else self.step.planned_chunk,
             seconds=outcomes.seconds,
-            started=min(starts),
+            started=min(start for _, start, _ in outcomes.bursts),
             ended=time.time(),
             memory=outcomes.memory,
             changed_consts=outcomes.changed_consts,
@@ -108,19 +110,19 @@ class Attempt:
         self.left -= ids
         self.calls += len(ids)
         self.seconds += result_file.seconds
-        self._held.append(table)
+        self._held.append(Records(table, runs))
         self._held_file = self._held_file.followed_by(result_file) if self._held_file else result_file
-        self._held_bytes += len(outcomes.records) + arguments.nbytes + 16 * len(ids)
+        self._held_bytes += len(outcomes.records) + arguments.nbytes + 16 * len(outcomes.bursts)
         self.held_since = self.held_since or time.monotonic()
         if not set(table.column_names) <= set(self._schema.names):
             self._schema = record_schema([self._schema, table.schema])
         return result_file
 
-    def _planned_chunks(self, ids: Sequence[int]) -> pa.Array:
+    def _planned_chunks(self, ids: Sequence[int]) -> list[tuple[int, int]]:
         first, last = (bisect_right(self._first_jobs, job_id) - 1 for job_id in (ids[0], ids[-1]))
         bounds = [0, *(bisect_left(ids, job_id) for job_id in self._first_jobs[first + 1 : last + 1]), len(ids)]
-        chunks = [self.step.planned_chunk + number for number in range(first, last + 1)]
-        return arrays.runs(chunks, [stop - start for start, stop in pairwise(bounds)])
+        lengths = (stop - start for start, stop in pairwise(bounds))
+        return list(enumerate(lengths, self.step.planned_chunk + first))
 
     def store_lists(self) -> None:
         """Those of the sources that the held outcomes share, which must be on disk before them."""
@@ -135,7 +137,8 @@ class Attempt:
         self.store_lists()
         # Tracebacks and logs repeat themselves; numbers would cost more time to compress than to write.
         is_wordy = not _WORDY.isdisjoint(self._schema.names)
-        records = arrays.to_ipc(arrays.stack(self._held), compressed=is_wordy) if self._held else b""
+        tables = [each.whole() for each in self._held]
+        records = arrays.to_ipc(arrays.stack(tables), compressed=is_wordy) if tables else b""
         self._buffer = self._buffer.append(self._files, self._held_file, records, calling)
         self._forget_held()
 
@@ -209,13 +212,18 @@ class Attempt:
                     self._between()
                     if frame.result_file:
                         yield arrays.from_ipc(frame.records)
-            yield from self._held
+            yield from map(Records.whole, self._held)
 
         path = layout.new_sealed_file(self._submission.id, self.step.planned_chunk)
         full = () if result_file.failed else [name for name, is_full in result_file.columns.items() if is_full]
-        file = write_parquet(self._files, path, record_schema([self._schema], full), tables())
+        chunks = pa.schema([("job_chunk", pa.int64())] if self._first_jobs else [])
+        schema = record_schema([self._schema, chunks], full)
+        if has_runs := not flushed and have_long_runs(self._held):
+            file = write_with_runs(self._files, path, schema, self._held)
+        else:
+            file = write_parquet(self._files, path, schema, tables())
         self._files.sync_folder(path)  # or a power cut could keep the step and lose the file that it names
-        return replace(result_file, file=file, frames=0)
+        return replace(result_file, file=file, frames=0, has_runs=has_runs)
 
     def _forget_held(self) -> None:
         self._held, self._held_file, self._held_bytes, self.held_since = [], None, 0, None

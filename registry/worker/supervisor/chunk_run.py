@@ -15,7 +15,7 @@ from registry.store.arguments import GROUP, REPEAT
 from registry.store.format import layout
 from registry.store.format.commits import CancelCommit
 from registry.store.format.ids import NO_IDS, IdSet
-from registry.store.format.maps import Map, Shape, Version
+from registry.store.format.maps import LONG_AXIS, Map, Shape, Version
 from registry.store.format.state import State
 from registry.store.format.submissions import Cause
 from registry.store.steps import OVERRUN_LIMIT, Step
@@ -143,7 +143,7 @@ class ChunkRun:
             ids, table = next(self._worker.arguments.windows(map_, attempt.left & self._to_run))
         window = self._window = _Window(ids, ids.to_sequence())
         child.assign(self._task(ids, as_planned(table, map_, attempt.map_plan.version)))
-        carried = carried_columns(map_, table)
+        carried = carried_columns(map_, ids, table)
         while child.is_busy:
             event = self._next_event()
             if isinstance(event, Outcomes):
@@ -389,8 +389,12 @@ def as_planned(arguments: pa.Table, map_: Map, version: Version) -> pa.Table:
     return arguments.rename_columns([renamed_column(column, renames) for column in arguments.column_names])
 
 
-def carried_columns(map_: Map, arguments: pa.Table) -> pa.Table:
-    """The columns that outcome records repeat."""
+def carried_columns(map_: Map, ids: IdSet, arguments: pa.Table) -> pa.Table:
+    """The columns that outcome records repeat: those which cost less to write again than to look up in each query."""
+    (part,) = map_.parts_around(ids)
+    if part.count >= LONG_AXIS:
+        grouping = {column for axis in part.axes for column in axis.grouping}
+        arguments = arguments.select([name for name in arguments.column_names if name in grouping or name == "job_id"])
     heavy = {column for part in map_.parts for axis in part.axes for column in axis.heavy} | {GROUP, REPEAT}
     hidden = {name for name in arguments.column_names if (column := parse_column(name)) and is_hidden(column.tag)}
     return arguments.select([name for name in arguments.column_names if name not in heavy | hidden])

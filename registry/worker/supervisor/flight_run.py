@@ -57,7 +57,7 @@ class FlightRun(ChunkRun):
         map_ = self._heartbeat.state.maps[attempt.map_plan.map]
         with self._heartbeat.storing():
             ids, table = next(self._worker.arguments.windows(map_, attempt.left & self._to_run))
-        self._ids, self._carried = ids.to_sequence(), carried_columns(map_, table)
+        self._ids, self._carried = ids.to_sequence(), carried_columns(map_, ids, table)
         self._unbegun = deque(range(len(ids)))
         self._again: list[tuple[float, int]] = []  # a heap: when each position may be tried again
         self._is_worn = False

@@ -23,6 +23,7 @@ from registry.values.decode import decode
 from registry.values.names import ARGUMENT, by_name
 from registry.worker.child.calls import seeding
 from registry.worker.child.calls.caller import BAD_ARGUMENTS, BAD_RESULT, CallMaker, Ended, Function, Surroundings
+from registry.worker.child.outcomes import UnsentOutcomes
 from registry.worker.messages import Task
 from registry.worker.shared_memory import BURST, CURSOR, SharedMemory
 
@@ -66,6 +67,18 @@ _KEEP_DICT = """
             mixed = True
             results.append(capture(result))
 """
+
+_KEEP_TUPLE = """
+            if type(result) is tuple and len(result) == {width}:
+                {values}, = result
+                if {is_alike}:
+                    results.append(result)
+                    if permit:
+                        continue
+                    break
+            mixed = True
+            results.append(capture(result))
+"""
 _BURST_SECONDS = 0.002
 _TIMED_ALONE = 0.0008  # a call that takes this long is timed alone
 _CHECKED_EACH = 5e-6  # after a call that takes this long, a look for leftovers costs too little to show
@@ -82,13 +95,15 @@ class CallLoops:
         count = 1 if version.call == "group" else len(version.arguments)
         self._columns = [f"a{slot}" for slot in range(count)]
         self._arguments = self._write_arguments(function)
-        self._compiled: dict[tuple[bool, int], Loop] = {}
+        self._compiled: dict[tuple[bool, type | None, int], Loop] = {}
         os.register_at_fork(after_in_child=self._in_forked_copy)
 
-    def get(self, *, is_checked: bool, width: int) -> Loop:
-        """With a `width`, the usual result is a dict of that many plain values."""
-        if (is_checked, width) not in self._compiled:
-            prepare, keep = _for_dicts(width) if width else ("kind = unsent.kind", _KEEP_ANY)
+    def get(self, unsent: UnsentOutcomes, *, is_checked: bool) -> Loop:
+        """For what results have lately been: dicts or tuples of so many plain values, or else anything."""
+        container: type | None = dict if unsent.form else tuple if unsent.kind is tuple else None
+        width = len(unsent.form.keys) if unsent.form else len(unsent.item_kinds) if container else 0
+        if (key := (is_checked, container, width)) not in self._compiled:
+            prepare, keep = _keeping(container, width)
             source = _LOOP.format(
                 columns="".join(f"{column}, " for column in self._columns),
                 prepare=prepare,
@@ -97,8 +112,8 @@ class CallLoops:
                 keep=keep,
             )
             exec(compile(source, __file__, "exec"), self._globals)
-            self._compiled[is_checked, width] = self._globals["burst"]
-        return self._compiled[is_checked, width]
+            self._compiled[key] = self._globals["burst"]
+        return self._compiled[key]
 
     def _in_forked_copy(self) -> None:
         """A call that forks may return in the copy too. The shared permit is not for the copy, which makes no more."""
@@ -123,10 +138,18 @@ class CallLoops:
         return ", ".join(arguments)
 
 
-def _for_dicts(width: int) -> tuple[str, str]:
+def _keeping(container: type | None, width: int) -> tuple[str, str]:
+    """The source before the loop, and that which keeps a result."""
+
     def each(template: str, separator: str = ", ") -> str:
         return separator.join(map(template.format, range(width)))
 
+    if container is None:
+        return "kind = unsent.kind", _KEEP_ANY
+    if container is tuple:
+        is_alike = each("type(v{0}) is kind{0}", " and ")
+        keep = _KEEP_TUPLE.format(width=width, values=each("v{}"), is_alike=is_alike)
+        return f"{each('kind{}')}, = unsent.item_kinds", keep
     prepare = f"form, fields = unsent.form, unsent.fields; ({each('key{}')},), ({each('kind{}')},) = form"
     is_alike = each("k{0} is key{0} and type(v{0}) is kind{0}", " and ")
     appends = each("fields.append(v{})", "; ")
@@ -175,8 +198,7 @@ class SingleCalls(CallMaker):
         if self._seeds is not None:
             positions = self._streams.seed_each(self._seeds[start : start + size])
         leftovers.is_checked_each = size > 1 and (self._pace > _CHECKED_EACH or leftovers.are_likely)
-        width = len(unsent.form.keys) if unsent.form else 0
-        loop = self._loops.get(is_checked=leftovers.is_checked_each, width=width)
+        loop = self._loops.get(unsent, is_checked=leftovers.is_checked_each)
         capture = unsent.writer.capture
         mixed, raised = loop(positions, *columns, unsent, capture, leftovers.check)
         if mixed:
