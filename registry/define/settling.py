@@ -8,11 +8,12 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from registry.base.errors import ChangedError, fit_to_show, suggest
+from registry.base.immutable import immutable
 from registry.base.terminal import harmless
 from registry.base.units import show_count, show_seconds
 from registry.define.change import Change
@@ -38,7 +39,7 @@ ON_CHANGE = ("error", "keep", "rerun")
 _MOST_NAMED = 4
 
 
-@dataclass(frozen=True)
+@immutable
 class Policy:
     on_change: str
     mapped: IdSet  # the rows that this process has given the map: only their outputs count
@@ -49,7 +50,7 @@ class Policy:
     is_once: bool = False  # it is submitted with run_once
 
 
-@dataclass(frozen=True)
+@immutable
 class Settled(Generic[C]):
     commit: C
     lines: list[str]  # for stderr, once it is committed

@@ -152,7 +152,7 @@ def write_axis(tables: Iterable[pa.Table], files: Files, new_path: Callable[[], 
 
     while waiting is not None:
         schema, before = pa.schema(_distinct(chain(schema, waiting.schema))), rows
-        refs.append(write_parquet(files, new_path(), schema, alike()))
+        refs.append(write_parquet(files, new_path(), schema, alike(), overlaps=True))
         file_rows.append(rows - before)
     heavy = tuple(name for name, size in sizes.items() if size > _HEAVY or is_fields(name))
     axis = Axis(rows, tuple(sizes), 0, 1, tuple(refs), tuple(file_rows), heavy, int(sum(sizes.values())) + 1)

@@ -8,11 +8,12 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from registry.base.errors import damaged
+from registry.base.immutable import immutable
 from registry.store.format.documents import build, to_json
 from registry.store.format.ids import MAX_JOBS, NO_IDS, IdSet
 from registry.store.format.result_files import ResultFile
@@ -25,7 +26,7 @@ _CHECKSUM = struct.Struct("<I")
 _READ_AT_ONCE = 32 << 20
 
 
-@dataclass(frozen=True)
+@immutable
 class Frame:
     data: bytes
     result_file: ResultFile | None  # sums up the records
@@ -33,7 +34,7 @@ class Frame:
     records: memoryview  # Arrow IPC
 
 
-@dataclass(frozen=True)
+@immutable
 class Buffer:
     """What is known to be in a buffer."""
 

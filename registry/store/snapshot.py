@@ -1,8 +1,9 @@
 """The state of every job, as the files tell it at one moment."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
+from registry.base.immutable import immutable
 from registry.store.buffer import Buffer
 from registry.store.format import layout
 from registry.store.format.ids import IdSet
@@ -17,7 +18,7 @@ STATES = ("new", "queued", "running", "done", "failed", "lost", "cancelled")
 MAYBE_STARTED = "its call may have started under run_once, so only reset() lets it run again"
 
 
-@dataclass(frozen=True)
+@immutable
 class Run:
     """The chunks of one open submission."""
 
@@ -106,7 +107,7 @@ class Run:
         return self.unrecorded - self.maybe_started - noted(state.cancelled)
 
 
-@dataclass(frozen=True)
+@immutable
 class Snapshot:
     state: State
     runs: dict[str, Run]

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum
 
+from registry.base.immutable import immutable
 from registry.base.units import show_count
 from registry.store.format.documents import to_json
 from registry.store.format.ids import IdSet
@@ -21,7 +21,7 @@ class Phase(Enum):
     BLOCKED = "it can't go on until someone mends the cause"
 
 
-@dataclass(frozen=True)
+@immutable
 class StageState:
     name: str
     above: tuple[str, ...]

@@ -8,10 +8,11 @@ open ──claim──► claimed ──seal──► sealed
 import random
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from registry.base.immutable import immutable
 from registry.store.buffer import Buffer
 from registry.store.format import layout
 from registry.store.format.documents import build, document, read_document
@@ -36,7 +37,7 @@ class StepState(StrEnum):
 OPEN, CLAIMED, SEALED = StepState
 
 
-@dataclass(frozen=True)
+@immutable
 class Offer:
     """Jobs that were split off a chunk, and are now a chunk of their own."""
 
@@ -44,7 +45,7 @@ class Offer:
     jobs: IdSet
 
 
-@dataclass(frozen=True)
+@immutable
 class LongAttempt:
     """An attempt that has lasted for more than one step."""
 
@@ -53,7 +54,7 @@ class LongAttempt:
     splits: tuple[float, ...] = ()  # when
 
 
-@dataclass(frozen=True)
+@immutable
 class Step:
     """Each step repeats all that still matters, so a reader needs only the last."""
 

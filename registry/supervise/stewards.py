@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from shlex import join, quote
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from registry.base import process, secrets
 from registry.base.backend import Backend, backend_named, start_workers
 from registry.base.errors import QuotaReached, RegistryError, StorageError, UncertainStart, warn
+from registry.base.immutable import immutable
 from registry.base.resources import at_levels
 from registry.base.revealing import reveal
 from registry.base.units import show_count
@@ -36,10 +37,11 @@ from registry.store.store import Store
 _OWN_BACKEND = "BATCHREG_STEWARD_BACKEND"
 _MOST_GIVEN_UP = 2  # jobs of workers, for one steward: other submits may take the places that come free
 _CANCEL_PATIENCE = 45  # seconds for a cancelled job to leave the queue
+_NAPS = "1 2 3 4 5 6 7 8 9 10"
 _WAY_OUT = "Any wait or submit goes on from here"
 
 
-@dataclass(frozen=True)
+@immutable
 class Standing:
     """How a steward is doing."""
 
@@ -263,14 +265,14 @@ def _command(store: Store, steward: Steward) -> list[str]:
     python = [sys.executable, "-u", "-P", "-m", f"{__package__}.steward_process"]
     python += [store.files.url, steward.key, steward.token]
     log = store.files.where(_log_path(steward)) if store.files.folder else os.devnull
-    # Its start would take a core from the workers' own, and a driver that waits may be done before it is needed.
-    rest = f"for _ in 1 2 3 4 5; do kill -0 {os.getpid()} 2>/dev/null && sleep 0.2; done"
+    # Its start would take a core from the workers, and a driver that waits may be done before it is needed.
+    nap = f"kill -0 {os.getpid()} 2>/dev/null && sleep 0.1; [ -e {quote(log)} ] || exit 0"
     return launching.shell_command(
         [
             f"exec >>{quote(log)} 2>&1 || exit 2",
             f"cd {quote(launching.here())} 2>/dev/null",
             "unset BATCHREG_CORES",  # the local backend gives it a share, as if it were a worker
-            *([rest] if steward.is_detached else []),
+            *([f"for _ in {_NAPS}; do {nap}; done"] if steward.is_detached else []),
             f"exec {join(python)}",
         ]
     )
@@ -336,6 +338,8 @@ def _dismiss_spare(store: Store, at_once: bool) -> None:
             with suppress(StorageError):  # it will find out for itself
                 if record(store, steward, None):
                     _cancel(store, steward, even_running=at_once)
+                    if steward.is_detached and store.files.folder:  # which ends one that has not begun
+                        store.files.delete(_log_path(steward))
 
 
 def _cancel(store: Store, steward: Steward, *, even_running: bool = True) -> None:

@@ -160,11 +160,21 @@ def _padded(table: pa.Table, schema: pa.Schema, gaps: _Gaps) -> pa.Table:
 
 
 def to_ipc(table: pa.Table, *, compressed: bool = False) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False) if compressed else None
+    if compressed:
+        _write_ipc(
+            table, sink := pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        )
+        return sink.getvalue()
+    # Measured first, since a buffer that grows is copied and mapped anew several times.
+    _write_ipc(table, measure := pa.MockOutputStream())
+    data = pa.allocate_buffer(measure.size())
+    _write_ipc(table, pa.FixedSizeBufferWriter(data))
+    return data
+
+
+def _write_ipc(table: pa.Table, sink: pa.NativeFile, options: pa.ipc.IpcWriteOptions | None = None) -> None:
     with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
-    return sink.getvalue()
 
 
 def from_ipc(data: bytes | memoryview | pa.Buffer) -> pa.Table:

@@ -20,10 +20,20 @@ from registry.base import process, secrets
 from registry.worker.child.capture import bound_output
 from registry.worker.child.serving import STACK_SIGNAL, serve
 from registry.worker.messages import Channel, EndCause, Ending, Kill, Setup
-from registry.worker.shared_memory import BATCH_DIED, BURST_NUMBER, CALL_ROWS, CURSOR, IN_BURST, SharedMemory
+from registry.worker.shared_memory import (
+    BATCH_DIED,
+    BURST_END,
+    BURST_NUMBER,
+    BURST_START,
+    CALL_ROWS,
+    CURSOR,
+    IN_BURST,
+    SharedMemory,
+)
 from registry.worker.stop import STOP_SIGNALS
 
 _TICK = 0.01
+_SLOW_TICK = 0.04  # while calls are made singly and have no limits, since each look disturbs a busy core
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -47,7 +57,7 @@ class Keeper:
             self.control.send(setup)
             socket.send_fds(self.control.socket, [b"."], [theirs.fileno()])
         self._child = self.control.receive() or 0
-        return Channel(ours)
+        return Channel(ours, self.shared.tasks, self.shared.outcomes)
 
     def kill_child(self) -> None:
         with suppress(OSError):
@@ -101,7 +111,7 @@ def _run_child(control: Channel, shared: SharedMemory, setup: Setup) -> None:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             if os.getppid() == keeper:
                 os.set_inheritable(descriptors[0], False)
-                serve(Channel(socket.socket(fileno=descriptors[0])), shared, setup)
+                serve(Channel(socket.socket(fileno=descriptors[0]), shared.outcomes, shared.tasks), shared, setup)
         finally:
             os._exit(1)
     os.close(descriptors[0])
@@ -119,10 +129,10 @@ def _watch(pid: int, control: Channel, shared: SharedMemory, setup: Setup) -> En
     stuck, memory = 0.0, 0  # seconds that this call has run; bytes
     cause: EndCause | None = None
     last = sampled = time.monotonic()
-    oom_kills = _oom_kills()
+    oom_kills, tick, was_single = _oom_kills(), _TICK, False
     exits = [os.pidfd_open(pid)] if _has_pidfd() else []
     while (code := _reap(pid)) is None:
-        if control.fileno() in select.select([control.fileno(), *exits], [], [], _TICK)[0]:
+        if control.fileno() in select.select([control.fileno(), *exits], [], [], tick)[0]:
             if control.receive() is None:
                 raise ConnectionError
             cause = cause or EndCause.ASKED
@@ -134,6 +144,9 @@ def _watch(pid: int, control: Channel, shared: SharedMemory, setup: Setup) -> En
         else:
             stuck = 0
         call, last = current, now
+        is_single = bool(slots[IN_BURST]) and slots[BURST_END] - slots[BURST_START] == 1
+        tick = _SLOW_TICK if is_single and was_single and not (timeout or setup.memory_limit) else _TICK
+        was_single = is_single
         bound_output(shared)
         if setup.memory_limit and sys.platform == "linux":
             memory = process.memory(pid)[1] or memory

@@ -3,49 +3,71 @@
 import pickle
 import socket
 import struct
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from registry.base.immutable import immutable
 from registry.sources.entries import Stretch
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Version
 from registry.store.format.notes import Note
 from registry.store.format.submissions import Options
 
-_LENGTHS = struct.Struct("<QQ")
+_HEADER = struct.Struct("<QQq")  # the sizes of the pickle and of the buffer; the buffer's place in the tray, or -1
+_NO_TRAY = memoryview(b"")
+_SMALL_BUFFER = 32 << 10
 # A burst's outcomes are complete only when it ends. So an executor's task of up to this many has bursts of one call.
 MOST_SINGLY = 2048
 
 
 class Channel:
-    def __init__(self, end: socket.socket) -> None:
-        self.socket = end
+    """A buffer goes through a tray of shared memory while that has room, which is far quicker than the socket."""
+
+    def __init__(self, end: socket.socket, out_tray: memoryview = _NO_TRAY, in_tray: memoryview = _NO_TRAY) -> None:
+        self.socket, self._out_tray, self._in_tray = end, out_tray, in_tray
+        self._used = 0
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)  # fewer turns for each message
 
     def fileno(self) -> int:
         return self.socket.fileno()
 
+    def clear_tray(self) -> None:
+        """At the start of a task, when each end has received all that the other has sent."""
+        self._used = 0
+
     def send(self, message: Any) -> None:
-        """Arrow's buffers go beside the pickle, so that they are not copied on the way."""
+        """Arrow's buffers go beside the pickle, so that they are not copied into it."""
         buffers: list[pickle.PickleBuffer] = []
         data = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         (beside,) = [buffer.raw() for buffer in buffers] or [memoryview(b"")]
-        self.socket.sendall(_LENGTHS.pack(len(data), len(beside)) + data)
+        if _SMALL_BUFFER < len(beside) <= len(self._out_tray) - self._used:
+            start, self._used = self._used, self._used + len(beside)
+            self._out_tray[start : self._used] = beside
+            self.socket.sendall(_HEADER.pack(len(data), len(beside), start) + data)
+            return
+        self.socket.sendall(_HEADER.pack(len(data), len(beside), -1) + data)
         if beside:
             self.socket.sendall(beside)
 
     def receive(self) -> Any:
         """None once the other end has gone, even in the middle of a message."""
-        if (header := self._exactly(_LENGTHS.size)) is None:
+        if (header := self._exactly(_HEADER.size)) is None:
             return None
-        data, beside = map(self._exactly, _LENGTHS.unpack(header))
+        data_size, size, start = _HEADER.unpack(header)
+        data = self._exactly(data_size)
+        beside = self._exactly(size) if start < 0 else self._from_tray(start, size)
         return None if data is None or beside is None else pickle.loads(data, buffers=[beside])
 
+    def _from_tray(self, start: int, size: int) -> memoryview:
+        copy = _allocated(size)
+        copy[:] = self._in_tray[start : start + size]
+        return copy
+
     def _exactly(self, size: int) -> memoryview | None:
-        rest = data = memoryview(pa.allocate_buffer(size)).cast("B")  # Arrow reuses its memory, and doesn't clear it
+        rest = data = _allocated(size)
         while rest:
             try:
                 count = self.socket.recv_into(rest)
@@ -55,6 +77,10 @@ class Channel:
                 return None
             rest = rest[count:]
         return data
+
+
+def _allocated(size: int) -> memoryview:
+    return memoryview(pa.allocate_buffer(size)).cast("B")  # Arrow reuses its memory, and doesn't clear it
 
 
 class Failure(NamedTuple):
@@ -68,7 +94,7 @@ class Failure(NamedTuple):
     warnings: tuple[str, ...] = ()  # of a call that ended its process
 
 
-@dataclass(frozen=True)
+@immutable
 class Setup:
     """For a new child."""
 
@@ -80,7 +106,7 @@ class Setup:
     can_climb: bool  # a larger worker could take over a call that runs out of memory
 
 
-@dataclass(frozen=True)
+@immutable
 class Task:
     """Jobs for the child to call, in order."""
 
@@ -97,7 +123,7 @@ class Task:
     alone: frozenset[int] = frozenset()  # jobs to call between two hand-overs, as are those that have crashed
 
 
-@dataclass(frozen=True)
+@immutable
 class Outcomes:
     """Of the task's next `count` jobs, unless they are part of `Landed`."""
 
@@ -134,7 +160,7 @@ class Tried(NamedTuple):
     throttle: float | None = None  # if the service asked for a pause: its seconds, or 0
 
 
-@dataclass(frozen=True)
+@immutable
 class Landed:
     """From such a child: the tries that have ended, in order of position, and the outcomes of those that are last."""
 
@@ -151,14 +177,14 @@ class Pause(Enum):
     NEEDS_MEMORY = "a call needs a larger worker"
 
 
-@dataclass(frozen=True)
+@immutable
 class MayICall:
     """From the child, which waits for True or False. With the job, if the burst has only one."""
 
     job_id: int | None
 
 
-@dataclass(frozen=True)
+@immutable
 class GaveUp:
     """From the child: it can't go on, through no call's fault."""
 
@@ -166,7 +192,7 @@ class GaveUp:
     errno: int | None
 
 
-@dataclass(frozen=True)
+@immutable
 class Kill:
     """For the keeper."""
 

@@ -23,6 +23,7 @@ BATCH_DIED = 9  # set by the keeper: the last child ended in a call of several j
 BATCH_SLOTS = 10  # from here on, what one child leaves the next about the sizes of batches
 
 _SLOT_BYTES = 256
+_TRAY_BYTES = 6 << 20
 
 
 class SharedMemory:
@@ -33,6 +34,7 @@ class SharedMemory:
         self.slots = memoryview(self._memory)[:_SLOT_BYTES].cast("q")
         # Whether the burst may make another call. Python has no quicker read of shared memory than this truth test.
         self.permit = ctypes.c_bool.from_buffer(self._memory, _SLOT_BYTES)
+        self.tasks, self.outcomes = (memoryview(mmap.mmap(-1, _TRAY_BYTES)) for _ in range(2))  # trays of a Channel
         self.output = scratch_file()  # what calls write to stdout and stderr
         self.stack = scratch_file()  # what the faulthandler writes
         # Guards TASK_END. TMPDIR may be on a file system without locks, so we lock a pipe, which only Linux allows.

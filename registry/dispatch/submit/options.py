@@ -3,15 +3,15 @@
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from registry.base.immutable import immutable
 from registry.base.units import to_bytes, to_count, to_flag, to_seconds
 from registry.dispatch.submit.limits import to_limits
 
 
-@dataclass(frozen=True)
+@immutable
 class Option:
     """One that is a field of `store.format.submissions.Options` too reaches the workers, and has its default there."""
 

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from registry.base import secrets
 from registry.base.backend import Backend, backend_named
 from registry.base.config import Config
 from registry.base.errors import suggest
+from registry.base.immutable import immutable
 from registry.base.resources import at_levels, parse_resources
 from registry.dispatch import launching
 from registry.dispatch.submit.options import OPTIONS
@@ -22,7 +23,7 @@ _CHECKS = {option.name: option.check for option in OPTIONS}
 _FOR_WORKERS = {field.name: field.default for field in fields(Options)}
 
 
-@dataclass(frozen=True)
+@immutable
 class Request:
     """A stage keeps its request in the log, so these fields are part of the format."""
 

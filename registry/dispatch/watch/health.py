@@ -3,11 +3,12 @@
 What the scheduler says of a worker is a `WorkerState`, or None if it has not said. "No answer" is never "gone".
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from registry.base.backend import WorkerState
+from registry.base.immutable import immutable
 from registry.base.units import show_count, show_seconds
 from registry.store.format.submissions import Beat, Cause, Launch
 from registry.store.steps import Step
@@ -52,7 +53,7 @@ class Heard(NamedTuple):
     presence: Presence
 
 
-@dataclass(frozen=True)
+@immutable
 class Evidence:
     """About one worker."""
 
@@ -68,7 +69,7 @@ class Evidence:
     outage_since: float = 0.0
 
 
-@dataclass(frozen=True)
+@immutable
 class End:
     worker: WorkerId
     cause: Cause
@@ -80,7 +81,7 @@ class End:
     is_explained: bool = True  # False if the scheduler has yet to say why
 
 
-@dataclass(frozen=True)
+@immutable
 class Health:
     """Of the workers that run one submission."""
 

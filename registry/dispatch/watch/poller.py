@@ -3,15 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from registry.base.backend import Backend, WorkerState
+from registry.base.immutable import immutable
 from registry.base.threads import start_thread
 from registry.store.format.submissions import Launch
 from registry.store.steps import Step
 
 
-@dataclass(frozen=True)
+@immutable
 class Answer:
     states: dict[str, WorkerState] | None = None  # None if there is no answer, or none yet
     outage: str = ""

@@ -1,8 +1,9 @@
 """Deciding which workers to add, and when to give up. It reads no file and no clock."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from registry.base.immutable import immutable
 from registry.base.resources import LADDERS
 from registry.dispatch.watch.health import Health, WorkerId, worker_of
 from registry.store.format.submissions import Cause, Launch, Submission
@@ -10,7 +11,7 @@ from registry.store.snapshot import Run
 from registry.store.steps import OPEN
 
 
-@dataclass(frozen=True)
+@immutable
 class Situation:
     """Some work, and the workers that are there for it."""
 

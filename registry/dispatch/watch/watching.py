@@ -10,6 +10,7 @@ from typing import Any
 
 from registry.base import process
 from registry.base.errors import StorageError
+from registry.base.immutable import immutable
 from registry.dispatch import launching
 from registry.dispatch.closing import close
 from registry.dispatch.watch import relaunch
@@ -27,7 +28,7 @@ from registry.store.store import Store
 _CANT_WRITE = (*NO_SPACE, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-@dataclass(frozen=True)
+@immutable
 class Observation:
     """A snapshot in which the jobs of lost workers are lost, and what else there is to say about the workers."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from registry.base.immutable import immutable
 from registry.query.rewrite.syntax import Node, column_node
 from registry.query.tables.columns import ValueColumn
 from registry.values.names import FieldPath
@@ -70,7 +71,7 @@ class Source:
         return self._by_name.get(name.lower())
 
 
-@dataclass(frozen=True)
+@immutable
 class Reference:
     source: Source
     output: Output
@@ -83,7 +84,7 @@ class Reference:
         return column_node("" if is_bare else self.source.alias, self.output.name)
 
 
-@dataclass(frozen=True)
+@immutable
 class Scope:
     ctes: dict[str, Outputs] = field(default_factory=dict)
     sources: Sequence[Source] = ()

@@ -4,10 +4,11 @@ A new kind is a frozen dataclass that derives from `Commit`. Its fields are the 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from typing import Any, ClassVar
 
 from registry.base.errors import RegistryError
+from registry.base.immutable import immutable
 from registry.store.format.documents import build, given_fields
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.maps import Description, GroupIndex, Input, Map, Part, Shape, Tracked, Version
@@ -25,10 +26,11 @@ _INPUTS_KEPT = 64  # for each map; an input that is forgotten is only matched ag
 _KINDS: dict[str, type["Commit"]] = {}
 
 
-@dataclass(frozen=True, kw_only=True)
+@immutable
 class Commit:
     kind: ClassVar[str]
 
+    _: KW_ONLY
     features: tuple[str, ...] = ()  # that readers must know from now on
     # The log fills these in.
     format: int = 1  # is given in the first commit of a format
@@ -69,7 +71,7 @@ def commit_from_json(number: int, fields: Mapping[str, Any]) -> Commit:
     return build(_KINDS[fields["kind"]], fields)
 
 
-@dataclass(frozen=True)
+@immutable
 class UpgradeCommit(Commit):
     """Ends format 1. Its readers don't know this kind, so they stop here, also if they have the registry open."""
 
@@ -79,7 +81,7 @@ class UpgradeCommit(Commit):
         return replace(state, format_1_submissions=tuple(state.submissions))
 
 
-@dataclass(frozen=True)
+@immutable
 class MapCommit(Commit):
     """Creates or extends a map, and makes `version` its current code."""
 
@@ -176,7 +178,7 @@ class MapCommit(Commit):
         return paths_of(replace(self, shelved=(), kept=()))
 
 
-@dataclass(frozen=True)
+@immutable
 class RenameCommit(Commit):
     """Replaces a map with the same under other names, and all the stages, since some may name it."""
 
@@ -194,7 +196,7 @@ class RenameCommit(Commit):
         return iter(())
 
 
-@dataclass(frozen=True)
+@immutable
 class SubmitCommit(Commit):
     kind = "submit"
     submission: Submission
@@ -215,7 +217,7 @@ class SubmitCommit(Commit):
         return (plan.file["path"] for plan in self.submission.map_plans if plan.file)
 
 
-@dataclass(frozen=True)
+@immutable
 class LaunchCommit(Commit):
     """Adds a launch to a submission, or replaces the one with that number."""
 
@@ -233,7 +235,7 @@ class LaunchCommit(Commit):
         return state.with_submission(replace(submission, launches=launches))
 
 
-@dataclass(frozen=True)
+@immutable
 class CancelCommit(Commit):
     kind = "cancel"
     jobs: IdSet
@@ -244,7 +246,7 @@ class CancelCommit(Commit):
         return replace(state, cancelled=notes_without(state.cancelled, self.jobs) + (note,))  # noqa: RUF005
 
 
-@dataclass(frozen=True)
+@immutable
 class CloseCommit(Commit):
     """Ends a submission. What counts of it is listed here, so its run's folder is not read again."""
 
@@ -271,7 +273,7 @@ class CloseCommit(Commit):
         return iter([self.history["path"]] if self.history else [])
 
 
-@dataclass(frozen=True)
+@immutable
 class ResetCommit(Commit):
     kind = "reset"
     jobs: IdSet
@@ -280,7 +282,7 @@ class ResetCommit(Commit):
         return replace(state.reset(self.jobs), shelves=shelves_without(state.shelves, self.jobs))
 
 
-@dataclass(frozen=True)
+@immutable
 class RemoveCommit(Commit):
     """Takes jobs from their maps. A map that loses its last job goes, unless it is a stage."""
 
@@ -318,7 +320,7 @@ class RemoveCommit(Commit):
         )
 
 
-@dataclass(frozen=True)
+@immutable
 class SyncCommit(Commit):
     """These files hold their jobs' outcomes from now on."""
 
@@ -337,7 +339,7 @@ class SyncCommit(Commit):
         )
 
 
-@dataclass(frozen=True)
+@immutable
 class MergeCommit(SyncCommit):
     """As a sync, but the outcomes are another registry's."""
 
@@ -352,7 +354,7 @@ class MergeCommit(SyncCommit):
         return iter(["edits"] if self.kept else [])
 
 
-@dataclass(frozen=True)
+@immutable
 class RepairCommit(Commit):
     """Resets the jobs, and forgets the damaged files that can be done without and the code of these versions."""
 
@@ -385,7 +387,7 @@ class RepairCommit(Commit):
         return state.reset(self.jobs)
 
 
-@dataclass(frozen=True)
+@immutable
 class CleanCommit(Commit):
     """Says which files are about to be deleted, so that a writer who made one of them does not commit it."""
 
@@ -419,7 +421,7 @@ def _groups_without(map_: Map, jobs: IdSet) -> tuple[GroupIndex, ...]:
     return tuple(replace(index, jobs=left) for index in map_.groups if (left := index.jobs - jobs))
 
 
-@dataclass(frozen=True)
+@immutable
 class StageCommit(MapCommit):
     """Makes a map a stage, or gives a stage new code or a new recipe."""
 
@@ -437,7 +439,7 @@ class StageCommit(MapCommit):
             yield "edits"
 
 
-@dataclass(frozen=True)
+@immutable
 class RowsCommit(MapCommit):
     """These are a stage's rows from now on. Its other jobs are set aside."""
 
@@ -451,7 +453,7 @@ class RowsCommit(MapCommit):
         return replace(state, stages=state.stages | {self.name: replace(state.stages[self.name], taken=self.taken)})
 
 
-@dataclass(frozen=True)
+@immutable
 class DeferCommit(Commit):
     """Keeps a submit for these stages until their rows are known; or, with none, drops theirs."""
 
@@ -467,7 +469,7 @@ class DeferCommit(Commit):
         return iter(["waiting"] if options.get("concurrency") or options.get("limits") else [])
 
 
-@dataclass(frozen=True)
+@immutable
 class StewardCommit(Commit):
     """Sets the steward of a submission. With none, it says that there is no longer one."""
 

@@ -1,9 +1,10 @@
 """A map, as the log holds it. The fields are the format: see docs/format.md."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from registry.base.immutable import immutable
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.notes import Note
 from registry.store.storage.files import FileRef
@@ -11,7 +12,7 @@ from registry.store.storage.files import FileRef
 LONG_AXIS = 8192  # rows
 
 
-@dataclass(frozen=True)
+@immutable
 class Axis:
     """Rows of arguments: the integers `start`, `start + step`, ... if there are no files."""
 
@@ -33,7 +34,7 @@ class Axis:
         return {old: new for old, new in zip(self.stored_as, self.columns, strict=False) if old != new}
 
 
-@dataclass(frozen=True)
+@immutable
 class Part:
     """Jobs `first` to `first + count`: every combination of the axes' rows, the last axis fastest."""
 
@@ -56,7 +57,7 @@ class Part:
         return strides
 
 
-@dataclass(frozen=True)
+@immutable
 class Value:
     """One value of an argument."""
 
@@ -65,7 +66,7 @@ class Value:
     mark: str  # of what the value would add to a seed
 
 
-@dataclass(frozen=True)
+@immutable
 class AddedArgument:
     """One that a map has gained, with the values that its old jobs took. Seeds leave it out where it has those."""
 
@@ -74,7 +75,7 @@ class AddedArgument:
     by_version: dict[str, int] = field(default_factory=dict)  # which of them each version of the code called with
 
 
-@dataclass(frozen=True)
+@immutable
 class Shape:
     """How a map's arguments have changed."""
 
@@ -88,7 +89,7 @@ class Shape:
         return self.first_names.get(name, name)
 
 
-@dataclass(frozen=True)
+@immutable
 class Version:
     """How a map's jobs are called. Versions with one id compute the same."""
 
@@ -118,7 +119,7 @@ class Version:
         return list(self.code.get("objects", ()))
 
 
-@dataclass(frozen=True)
+@immutable
 class Input:
     """The jobs that one input to `map` named. They are in ascending order unless `order` lists them."""
 
@@ -126,7 +127,7 @@ class Input:
     order: FileRef | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class GroupIndex:
     """Where the rows of these jobs' groups are."""
 
@@ -136,7 +137,7 @@ class GroupIndex:
     objects: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@immutable
 class Description:
     """The arguments of these jobs once more, with the fields that their own parts lack."""
 
@@ -144,7 +145,7 @@ class Description:
     axes: tuple[Axis, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class Tracked:
     """The arguments that hold paths, and a file that says what each path held."""
 
@@ -153,7 +154,7 @@ class Tracked:
     const: tuple[str, ...] = ()  # the paths that all jobs have
 
 
-@dataclass(frozen=True)
+@immutable
 class Map:
     number: int
     name: str

@@ -1,10 +1,11 @@
 """What holds for some jobs, and long lists of such records. The fields are the format: see docs/format.md."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from registry.base.immutable import immutable
 from registry.store.format.ids import IdSet
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def union_of(records: Iterable[Any], field: str) -> IdSet:
     return unions[field]
 
 
-@dataclass(frozen=True)
+@immutable
 class Note:
     """Something that holds for these jobs: why they are lost or cancelled, or the commit that reset them."""
 

@@ -1,8 +1,9 @@
 """A file of outcomes, as the log and the steps hold it. The fields are the format: see docs/format.md."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from registry.base.immutable import immutable
 from registry.sources.entries import OWN
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.storage.files import FileRef
@@ -10,7 +11,7 @@ from registry.store.storage.files import FileRef
 IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # columns that many records in turn have in common
 
 
-@dataclass(frozen=True)
+@immutable
 class ResultFile:
     """A file of outcomes. Of its `rows` records, those of `done` and `failed` count."""
 

@@ -1,15 +1,16 @@
 """Results that were set aside, or kept through a change. The fields are the format: see docs/format.md."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from registry.base.immutable import immutable
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import GroupIndex, Tracked
 from registry.store.format.notes import Note, notes_without
 from registry.store.format.result_files import ResultFile, jobs_of, result_files_within
 
 
-@dataclass(frozen=True)
+@immutable
 class Basis:
     """The sources that the log holds for a whole map. A result's file tells its code, and the files that it used."""
 
@@ -18,7 +19,7 @@ class Basis:
     const: str = ""  # the digests of a stage's const tables
 
 
-@dataclass(frozen=True)
+@immutable
 class Kept:
     """Jobs that stay as they are, although their data has changed."""
 
@@ -26,7 +27,7 @@ class Kept:
     basis: Basis | None  # what their results were made from, if that is known
 
 
-@dataclass(frozen=True)
+@immutable
 class Shelf:
     """Results that count again once their sources are what they were."""
 
@@ -44,7 +45,7 @@ class Shelf:
         return next((note.commit for note in self.epochs if job_id in note.jobs), 0)
 
 
-@dataclass(frozen=True)
+@immutable
 class Revived:
     shelf: str
     jobs: IdSet

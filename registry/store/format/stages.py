@@ -1,13 +1,14 @@
 """A stage, as the log holds it. The fields are the format: see docs/format.md."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from registry.base.immutable import immutable
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.maps import AddedArgument, Axis, Input
 
 
-@dataclass(frozen=True)
+@immutable
 class NamedRows:
     """The rows that a map's name means in a query."""
 
@@ -15,7 +16,7 @@ class NamedRows:
     jobs: IdSet
 
 
-@dataclass(frozen=True)
+@immutable
 class StoredQuery:
     sql: str | None
     by: tuple[str, ...] = ()
@@ -33,7 +34,7 @@ class StoredQuery:
         return tuple(dict.fromkeys((*self.maps, *self.stages, *self.tables)))
 
 
-@dataclass(frozen=True)
+@immutable
 class StageAxis:
     """The rows of a query, or else rows that `map` was given and has stored."""
 
@@ -43,7 +44,7 @@ class StageAxis:
     digest: str = ""
 
 
-@dataclass(frozen=True)
+@immutable
 class Recipe:
     """All that it takes to work out a stage's rows, with no function at hand."""
 
@@ -68,13 +69,13 @@ class Recipe:
         return tuple(dict.fromkeys(name for query in self.queries for name in query.above))
 
 
-@dataclass(frozen=True)
+@immutable
 class ConstTable:
     digest: str  # of its values
     objects: tuple[str, ...]  # first the table as Arrow IPC, then what its cells refer to; none after a repair
 
 
-@dataclass(frozen=True)
+@immutable
 class Taken:
     """A stage's rows, as they were last taken."""
 
@@ -83,7 +84,7 @@ class Taken:
     const: dict[str, ConstTable] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@immutable
 class DeferredSubmit:
     """A `submit` that waits for its stage's rows."""
 
@@ -95,7 +96,7 @@ class DeferredSubmit:
     error_read: str = ""  # and of what
 
 
-@dataclass(frozen=True)
+@immutable
 class Stage:
     recipe: Recipe
     taken: Taken | None = None

@@ -1,10 +1,11 @@
 """What the commits add up to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from registry.base.errors import RegistryError, suggest
+from registry.base.immutable import immutable
 from registry.store.format import layout
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.layout import check_format
@@ -21,7 +22,7 @@ from registry.store.storage.files import FileRef
 FEATURES: frozenset[str] = frozenset({"secrets", "launching", "edits", "waiting", "lean"})
 
 
-@dataclass(frozen=True)
+@immutable
 class State:
     number: int = 0  # of the last commit
     token: str = ""  # and its random token, which tells this history from a copy that went its own way

@@ -4,12 +4,13 @@ The fields are the format: see docs/format.md.
 """
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import StrEnum
 from typing import Any
 
 from registry.base import process
 from registry.base.errors import DamageError
+from registry.base.immutable import immutable
 from registry.store.format import layout
 from registry.store.format.documents import build, document, read_document
 from registry.store.format.ids import IdSet
@@ -31,7 +32,7 @@ class Cause(StrEnum):
     RESTARTED = "restarted"  # the scheduler ran its script again
 
 
-@dataclass(frozen=True)
+@immutable
 class MapPlan:
     """One map's jobs in a submission: slices of `size`, or else equal ones, or the ids in `file` cut at `bounds`."""
 
@@ -44,7 +45,7 @@ class MapPlan:
     file: FileRef | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Launch:
     """One call to a backend. `ids` is None until the driver has recorded its answer."""
 
@@ -64,7 +65,7 @@ class Launch:
     serves: str = ""  # for a pool: the round that `left` and `advances` were counted in
 
 
-@dataclass(frozen=True)
+@immutable
 class Limits:
     # of the run's folder that holds their ledger. The submissions of one `submit` or executor share it.
     id: str = field(compare=False)
@@ -72,7 +73,7 @@ class Limits:
     totals: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@immutable
 class Options:
     resources: dict[str, Any] = field(default_factory=dict)
     call_timeout: float | None = None
@@ -111,7 +112,7 @@ class Options:
         return -(-workers // self.nodes) * self.nodes
 
 
-@dataclass(frozen=True)
+@immutable
 class Submission:
     id: str
     root: str  # where the registry was; anywhere else is a copy, whose workers are not ours
@@ -164,7 +165,7 @@ class Submission:
         return sum(map_plan.chunks for map_plan in self.map_plans)
 
 
-@dataclass(frozen=True)
+@immutable
 class Lease:
     """A pool's driver says, again and again, that it still wants its workers."""
 
@@ -195,7 +196,7 @@ def _lease_path(pool: str) -> str:
     return f"{layout.run(pool)}/lease"
 
 
-@dataclass(frozen=True)
+@immutable
 class Steward:
     """What looks after a submission, and the stages that wait for it, while no driver does."""
 
@@ -214,7 +215,7 @@ class Steward:
         return f"batchreg-{self.token}-s"
 
 
-@dataclass(frozen=True)
+@immutable
 class Beat:
     time: float
     started: float

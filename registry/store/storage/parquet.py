@@ -18,18 +18,24 @@ _IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # compressing these takes 
 
 
 def write_parquet(
-    files: Files, path: str, schema: Any, tables: Iterable[Any], notes: Mapping[bytes, bytes] | None = None
+    files: Files,
+    path: str,
+    schema: Any,
+    tables: Iterable[Any],
+    notes: Mapping[bytes, bytes] | None = None,
+    *,
+    overlaps: bool = False,
 ) -> FileRef:
     """Stream tables into one file, in row groups of bounded size. A table may lack some columns.
 
-    `notes` go into the footer.
+    `notes` go into the footer. It `overlaps` the writing with the making of the tables, for those that take long.
     """
     with files.writer(path) as file:
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)
         groups = row_groups(tables, schema)
         try:
             with parquet_writer(sink, schema) as writer:
-                do_behind(writer.write_table, groups, is_slow=lambda group: group.nbytes > 1 << 20)
+                do_behind(writer.write_table, groups, is_slow=lambda group: overlaps and group.nbytes > 1 << 20)
                 if notes:
                     writer.add_key_value_metadata(notes)
         finally:

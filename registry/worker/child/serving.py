@@ -53,6 +53,7 @@ def serve(channel: Channel, shared: SharedMemory, setup: Setup) -> NoReturn:
         channel.send(Pause.READY)
         while (task := channel.receive()) is not None:
             if isinstance(task, Task):  # anything else was sent for a task that it has declined
+                channel.clear_tray()
                 channel.send(child.run(task))
     except ConnectionError:
         pass

@@ -5,9 +5,10 @@ No time is stored: a member is silent when its count of turns has stayed the sam
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from registry.base.errors import DamageError
+from registry.base.immutable import immutable
 from registry.store.format import layout
 from registry.store.format.documents import build, document, read_document
 from registry.store.storage.files import Files, random_name
@@ -15,7 +16,7 @@ from registry.store.storage.files import Files, random_name
 _PAGES_KEPT = 32
 
 
-@dataclass(frozen=True)
+@immutable
 class Account:
     """The fields are the format: see docs/format.md."""
 
@@ -29,7 +30,7 @@ class Account:
     pause_seconds: float = 0.0  # of the last
 
 
-@dataclass(frozen=True)
+@immutable
 class Page:
     accounts: dict[str, Account] = field(default_factory=dict)
     token: str = ""

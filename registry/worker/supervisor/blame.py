@@ -1,9 +1,9 @@
 """Which call, if any, is to blame when a child dies or a worker's time runs out. Nothing here acts or waits."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from registry.base.immutable import immutable
 from registry.base.process import describe_exit
 from registry.base.units import show_seconds
 from registry.store.steps import OVERRUN_LIMIT
@@ -33,30 +33,30 @@ class DeathEvidence(NamedTuple):
     crash_limit: int
 
 
-@dataclass(frozen=True)
+@immutable
 class Nobody:
     """We ended the child ourselves."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Unexplained:
     """Try again. If there is a `suspect`, running it alone halves the calls that may have done the harm."""
 
     suspect: int | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Guilty:
     job_id: int
     failure: Failure | None  # None while the job may try again
 
 
-@dataclass(frozen=True)
+@immutable
 class NeedsMemory:
     """A larger worker should take over."""
 
 
-@dataclass(frozen=True)
+@immutable
 class CodeWontLoad:
     reason: str
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from registry.base.errors import RegistryError, StorageError
+from registry.base.immutable import immutable
 from registry.store.arguments import GROUP, REPEAT
 from registry.store.format import layout
 from registry.store.format.commits import CancelCommit
@@ -56,7 +57,7 @@ class _Window:
     taken: int = 0  # how many have outcomes
 
 
-@dataclass(frozen=True)
+@immutable
 class _Call:
     """A call that the child was seen in."""
 

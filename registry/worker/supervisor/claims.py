@@ -4,10 +4,11 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 
 from registry.base import process
+from registry.base.immutable import immutable
 from registry.store.format.submissions import Cause
 from registry.store.steps import CLAIMED, OPEN, Step, Steps
 from registry.store.storage.files import side_by_side
@@ -17,7 +18,7 @@ _MOST_LOST = 8  # claims lost in a row, after which the others can be trusted to
 _QUIET = 0.015  # seconds of idleness before a worker asks, since most tails are shorter
 
 
-@dataclass(frozen=True)
+@immutable
 class Claimant:
     worker: str
     rank: int  # its place among the `count` processes that were launched with it

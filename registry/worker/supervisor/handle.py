@@ -55,6 +55,8 @@ class ChildHandle:
         self.setup, self._is_ready, self._is_mute, self._kill_at = setup, False, False, math.inf
 
     def assign(self, task: Task) -> None:
+        assert self._channel
+        self._channel.clear_tray()
         self._shared.begin_task()
         self._kill_at, self.is_busy = math.inf, True
         self.reply(task)

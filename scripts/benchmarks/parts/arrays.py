@@ -21,13 +21,14 @@ def run(bench):
 
     measure(INPUT_FILES.format(several=SEVERAL, text=TEXT), bench.scratch)
     table("work with `batch=True`", OURS, POLARS, "ratio", "target")
-    compared("10^8 rows of `sqrt(x) * 2`", times[OURS], times[POLARS], 0.7)
-    for label, work, rows in [
-        ("3 x 10^6 rows of text, from Parquet", "text", TEXT),
-        ("10^7 rows of three arguments, from Parquet", "several", SEVERAL),
-        ("3 x 10^7 rows, a dict of three out", "dicts", 3 * 10**7),
+    compared("10^8 rows of `sqrt(x) * 2`", times[OURS], times[POLARS], 0.6)
+    for label, work, rows, target in [
+        ("3 x 10^6 rows of text, from Parquet", "text", TEXT, None),
+        ("10^7 rows of three arguments, from Parquet", "several", SEVERAL, 1.8),
+        ("the same, with random floats in no order", "random", SEVERAL, 2.5),
+        ("3 x 10^7 rows, a dict of three out", "dicts", 3 * 10**7, None),
     ]:
-        compared(label, *bench.in_turn(timer(OURS, work, rows), timer(POLARS, work, rows)))
+        compared(label, *bench.in_turn(timer(OURS, work, rows), timer(POLARS, work, rows)), target)
 
     table("work with `batch=True`", "three bad rows", "none", "ratio", "target")
     sources = (BAD_ROWS.format(checked=(1_234_567, 5_000_001, 9_876_543), bad=bad) for bad in (True, False))
