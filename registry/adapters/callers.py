@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
+from weakref import WeakSet
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,13 @@ class Initialized:
         self.target, self.initializer, self.arguments = target, initializer, arguments
 
     def __call__(self, *values: Any) -> Any:
-        if id(self) not in _initialized:
+        if self not in _initialized:
             with _initializing:
-                if id(self) not in _initialized:
+                if self not in _initialized:
                     self.initializer(*self.arguments)
-                    _initialized.add(id(self))
+                    _initialized.add(self)
         return self.target(*values)
 
 
-_initialized: set[int] = set()
+_initialized: WeakSet[Initialized] = WeakSet()
 _initializing = threading.Lock()  # calls may be in flight on threads

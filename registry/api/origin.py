@@ -1,5 +1,7 @@
 """What this process's `map` calls have given, and whether the Jobs of one still stand for it."""
 
+from collections.abc import Callable
+
 from registry.base.errors import ChangedError
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.format.maps import Map
@@ -8,6 +10,8 @@ from registry.store.snapshot import Snapshot
 from registry.store.store import Store
 
 _mapped: dict[tuple[str, str], IdSet] = {}  # by registry
+# By registry and map: calls that were under way at its last `map`, which could not tell what they had read.
+_unchecked: dict[tuple[str, str], dict[int, IdSet]] = {}
 
 
 def mapped_here(store: Store) -> IdSet:
@@ -18,13 +22,32 @@ def note_mapped(store: Store, jobs: IdSet) -> None:
     _mapped[store.files.url, store.id] = mapped_here(store) | jobs
 
 
+def note_under_way(store: Store, map_: Map) -> None:
+    pending = map_.jobs & store.snapshot().pending if store.log.read().submissions else NO_IDS
+    _unchecked.setdefault((store.files.url, store.id), {})[map_.number] = pending
+
+
+def check_late_results(store: Store, snapshot: Snapshot, used: Callable[[], IdSet]) -> None:
+    """Raises if one of those calls, whose result is `used`, has read a file as it no longer is."""
+    unchecked = _unchecked.get((store.files.url, store.id), {})
+    for number, jobs in list(unchecked.items()):
+        map_ = snapshot.state.maps.get(number)
+        if map_ and jobs and (late := jobs & map_.jobs & used() & snapshot.with_sources - snapshot.state.kept_jobs):
+            from registry.define.seen import SeenFiles
+
+            result_files = result_files_within(snapshot.files_with_results_of(late), late)
+            for change in SeenFiles(store, snapshot, map_, map_.jobs).changes(result_files, outputs=False):
+                raise ChangedError(
+                    f"Some jobs of map {map_.name!r} were running when {change.what} changed. Run the `map` again."
+                )
+            unchecked[number] = jobs - late
+
+
 class Origin:
     """A map as one call of `map` left it."""
 
-    def __init__(self, store: Store, map_: Map, commit: int) -> None:
-        self._store, self._number, self._version, self._commit = store, map_.number, map_.version, commit
-        # A call that was under way may have read a file as it was before this `map`, which could not tell.
-        self._unchecked = map_.jobs & store.snapshot().pending if store.log.read().submissions else NO_IDS
+    def __init__(self, map_: Map, commit: int) -> None:
+        self._number, self._version, self._commit = map_.number, map_.version, commit
 
     def check(self, snapshot: Snapshot, jobs: IdSet, *, is_stage: bool) -> None:
         """Raises if an answer would not be that of the sources which that call had."""
@@ -39,15 +62,6 @@ class Origin:
             by_version = snapshot.by_version(map_.number)
             if jobs - IdSet.union(own for key, own in by_version.items() if key != map_.version):
                 raise self._replaced(map_, "other code")
-        if late := self._unchecked & jobs & snapshot.with_sources - snapshot.state.kept_jobs:
-            from registry.define.seen import SeenFiles
-
-            result_files = result_files_within(snapshot.files_with_results_of(late), late)
-            for change in SeenFiles(self._store, snapshot, map_, jobs).changes(result_files, outputs=False):
-                raise ChangedError(
-                    f"Some jobs of map {map_.name!r} were running when {change.what} changed. Run the `map` again."
-                )
-            self._unchecked -= late
 
     def _replaced(self, map_: Map, what: str) -> ChangedError:
         return ChangedError(

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from registry.api.jobs import Jobs
-from registry.api.origin import Origin, mapped_here, note_mapped
+from registry.api.origin import Origin, mapped_here, note_mapped, note_under_way
 from registry.api.selection import Selection
 from registry.base.backend import Backend
 from registry.base.config import load_config
@@ -107,7 +107,9 @@ class Registry(Selection):
             note_mapped(self._store, named.jobs)
             jobs = Jobs(self, named.jobs, (call.name,), self._order_of(named))
         self._mapped[call.name] = call.version
-        jobs._origin = Origin(self._store, map_, commit) if map_ else None
+        if map_:
+            jobs._origin = Origin(map_, commit)
+            note_under_way(self._store, map_)
         return jobs
 
     def rename(self, name: str, to: str | None = None, *, arguments: Mapping[str, str] | None = None) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from registry.api.origin import Origin, mapped_here
+from registry.api.origin import Origin, check_late_results, mapped_here
 from registry.base import secrets
 from registry.base.backend import Backend
 from registry.base.config import load_config
@@ -21,6 +21,7 @@ from registry.dispatch.watch.watching import Observation
 from registry.display.progress import job_progress
 from registry.display.status import Overview, Status
 from registry.reading import failures
+from registry.stages.advancing import jobs_above, stages_with_above
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Input, Map
 from registry.store.format.stages import NamedRows, StoredQuery
@@ -91,6 +92,12 @@ class Selection:
     def _check_origin(self, snapshot: Snapshot) -> None:
         if self._origin:
             self._origin.check(snapshot, self._fixed or IdSet(), is_stage=bool(self._followed))
+        check_late_results(self._store, snapshot, lambda: self._with_above(snapshot.state))
+
+    def _with_above(self, state: State) -> IdSet:
+        """Its jobs, and those that its stages read."""
+        above = jobs_above(state, stages_with_above(state, self._stage_names(state)))
+        return self._ids_in(state) | above
 
     def _check_known(self, snapshot: Snapshot, stages: Iterable[str] | None = None) -> None:
         """Raises unless the rows of its stages, or else of these, are known."""

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from registry.base.errors import fit_to_show
 from registry.base.terminal import harmless, table_lines
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def say(message: str) -> None:
-    print(harmless(message), file=sys.stderr, flush=True)
+    print(fit_to_show(message), file=sys.stderr, flush=True)
 
 
 def show(text: object) -> None:

@@ -153,7 +153,8 @@ def no_value(map_: Map, name: str) -> ChangedError:
     return ChangedError(
         f"Map {map_.name!r} has no argument {name!r}, and its old jobs need a value for it. Give the function a "
         f"default, as in {name}=1: the value that those jobs stand for. If the argument was only renamed, call "
-        f"reg.rename({map_.name!r}, arguments={{old: {name!r}}}) first. Or pass name= to start a new map."
+        f"reg.rename({map_.name!r}, arguments={{old: {name!r}}}) first. If the calls don't use it, pass "
+        f"ignore=[{name!r}]. Or pass name= to start a new map."
     )
 
 

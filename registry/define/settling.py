@@ -330,5 +330,6 @@ def _reach(changes: Iterable[Change]) -> IdSet:
 def _in_words(changes: Sequence[Change], jobs: IdSet) -> str:
     named = list(dict.fromkeys(change.what for change in changes if change.jobs & jobs))
     named = [what for what in named if what.replace("the file", "the tracked file", 1) not in set(named) - {what}]
+    named = [what for what in named if not any(f", {other}," in f", {what}," for other in named if other != what)]
     more = f"; and {len(named) - _MOST_NAMED:,} more" if len(named) > _MOST_NAMED else ""
     return "; ".join(named[:_MOST_NAMED]) + more

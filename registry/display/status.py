@@ -123,7 +123,7 @@ class Overview:
     def _edits(self, status: MapStatus) -> Iterator[str]:
         snapshot, map_ = self.snapshot, self.snapshot.state.map_named(status.name)
         if outdated := len(snapshot.outdated & status.jobs):
-            yield f"{outdated:,} outdated: kept through a change. In SQL, job_outdated tells which."
+            yield f"{outdated:,} outdated: kept through a change. In the table jobs, job_outdated tells which."
         shelved = [each for shelf in snapshot.state.shelves if shelf.map == map_.number for each in shelf.result_files]
         if map_.aside:
             shelved += result_files_within(status.result_files, map_.aside & snapshot.done)

@@ -1,6 +1,8 @@
 """`copy_to`: data first and the log last, so that the copy is a whole registry at every moment."""
 
+import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +13,7 @@ from registry.maintain.summary import Progress, Summary
 from registry.store.format import layout
 from registry.store.format.commits import CleanCommit, CloseCommit, RepairCommit, SyncCommit, UpgradeCommit
 from registry.store.format.documents import document, read_document
+from registry.store.format.ids import IdSet
 from registry.store.format.layout import FORMAT, Marker, read_marker
 from registry.store.format.state import State
 from registry.store.log import Log, list_log, write_checkpoint
@@ -42,7 +45,7 @@ def copy_to(store: Store, dest: Files, progress: Progress, *, dry_run: bool = Fa
     shared, damaged = _shared_history(store, dest, their_log, theirs)
     there = {entry.path: entry for folder in layout.OWN_FOLDERS for entry in dest.walk(folder)}
     there = {path: entry for path, entry in there.items() if path not in damaged}
-    data, steps = _data(source, snapshot, there), _steps(snapshot, there)
+    data, steps = _data(source, snapshot, dest, theirs, there), _steps(snapshot, there)
     our_commits = sorted(list_log(source).commits)
     commits = [n for n in our_commits if n <= state.number and (n > shared or layout.commit(n) not in there)]
     count, size = len(data) + len(steps) + len(commits), sum(send.size for send in data)
@@ -110,7 +113,7 @@ def _own_work(dest: Files, sign: str) -> RegistryError:
     )
 
 
-def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_Send]:
+def _data(source: Files, snapshot: Snapshot, dest: Files, copied: State, there: dict[str, Entry]) -> list[_Send]:
     sends = {}
     for item in distinct(inventory(snapshot)).values():
         if item.path not in there or (item.ref and there[item.path].size != item.size):
@@ -120,8 +123,19 @@ def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_S
     for key in snapshot.runs:
         for folder in (layout.beats(key), layout.logs(key)):
             changing += [entry for entry in source.walk(folder) if not entry.path.endswith(".tmp")]
+    was_done = IdSet.union(each.done for each in copied.result_files)
+
+    def differs(entry: Entry) -> bool:
+        """A job may have rewritten its file since, and the two stores' clocks can't be trusted to show that."""
+        place = layout.parse_job_dir(entry.path)
+        if place is None or place[0] in was_done:
+            return False
+        with suppress(FileNotFoundError):
+            return _digest(source, entry.path) != _digest(dest, entry.path)
+        return True
+
     for entry in changing:
-        if entry.path not in there or _may_have_changed(entry, there[entry.path]):
+        if entry.path not in there or _may_have_changed(entry, there[entry.path]) or differs(entry):
             sends[entry.path] = _Send(entry.path, entry.size, partial(source.blocks, entry.path), is_optional=True)
     return list(sends.values())
 
@@ -129,6 +143,13 @@ def _data(source: Files, snapshot: Snapshot, there: dict[str, Entry]) -> list[_S
 def _may_have_changed(entry: Entry, copied: Entry) -> bool:
     margin = 1 if copied.modified % 1 == 0 else 0  # some stores keep whole seconds only
     return copied.size != entry.size or copied.modified <= entry.modified + margin
+
+
+def _digest(files: Files, path: str) -> bytes:
+    digest = hashlib.sha256()
+    for block in files.blocks(path):
+        digest.update(block)
+    return digest.digest()
 
 
 def _size(files: Files, path: str) -> int:

@@ -143,6 +143,8 @@ def incomplete(files: Files, snapshot: Snapshot, jobs: IdSet, instead: str = _PA
     lines = [f"{sum(counts.values()):,} of {show_count(len(jobs), 'job')} are not done: {listed}."]
     for cause in causes(files, snapshot, jobs, 1):
         lines += [f"The commonest failure: {cause}", *([cause.traceback.rstrip()] if cause.traceback else [])]
+    reasons = dict.fromkeys(note.reason for note in snapshot.cancellations if note.reason and note.jobs & jobs)
+    lines += [f"Cancelled: {reason}." for reason in list(reasons)[:3]]
     way_out = "errors() lists the failures, submit() runs them again" if counts["failed"] else "submit() runs them"
     return IncompleteError("\n".join([*lines, f"{way_out}, and {instead}."]))
 

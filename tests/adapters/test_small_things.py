@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import run_python
+from support import run_python, run_script
 
 from registry import Registry, command
 
@@ -53,3 +53,18 @@ def test_a_summary_is_one_job_and_a_series_has_fields(reg):
     assert summed.reduce("result").item() == 6.0
     table = fits.reduce("n, result.p AS p")
     assert pd.DataFrame(table.head(2)).to_dict("list") == {"n": [0, 1], "p": [0.5, 0.5]}
+
+
+def test_each_replay_of_a_call_runs_its_initializer():
+    script = """
+        from registry import Registry
+        SCALE = 1
+        def start():
+            global SCALE
+            SCALE = 10
+        reg = Registry("reg")
+        with reg.executor(1, initializer=start) as pool:
+            pool.submit(lambda x: x * SCALE, 1).result()
+        print({reg.debug(0) for _ in range(80)})
+    """
+    assert run_script(script) == "{10}"

@@ -335,3 +335,11 @@ def test_a_released_registry_recomputes_nothing_and_is_rid_of_its_secret(tmp_pat
     assert run(STUDY, NEW) == answers
     assert Path("calls").read_text() == "...."
     assert Registry("r").verify().ok
+
+
+def test_the_command_hides_a_secret_in_a_word_that_it_refuses(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "made-up-value-123")
+    Path("m.py").write_text("def f(x): pass"), Path("p.csv").write_text("x\n1\n")
+    words = ["map", "reg", "m.py:f", "p.csv", "--const", "made-up-value-123"]
+    refused = subprocess.run([sys.executable, "-m", "registry", *words], capture_output=True, text=True)
+    assert "MY_TOKEN" in refused.stderr and "made-up" not in refused.stderr

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from edits.study import called, calls, run, write
-from support import configure, files_in, run_python, run_script
+from support import configure, files_in, run_python, run_script, until
 
 from registry import ChangedError, Registry, RegistryError, command, grid, groups
 
@@ -412,3 +412,39 @@ def test_a_stage_follows_the_order_of_a_dict_in_a_result(reg, kind):
         return [run(stage) for stage in stages]
 
     assert (answers("ab"), answers("ba")) == ([["ab", "ba"]] * 3, [["ba", "ab"]] * 3)
+
+
+def test_the_files_under_a_prefix_that_a_program_is_given_count(reg):
+    write("tool.sh", 'cat "$1.index" | tee "$2.up"')
+
+    def again():
+        jobs = reg.map(command("sh tool.sh ref/{sample} out/{sample}"), ["s2", "s20"], on_change="rerun")
+        return jobs.status().done, run(jobs)
+
+    write("ref/s2.index", "a"), write("ref/s20.index", "b"), os.mkdir("out")
+    assert (again(), again()) == ((0, ["a", "b"]), (2, ["a", "b"]))
+    os.remove("out/s20.up")
+    assert again() == (1, ["a", "b"]) and os.path.exists("out/s20.up")
+    write("ref/s2.index", "A")
+    assert again() == (1, ["A", "b"])
+
+
+def test_no_answer_rests_on_a_file_that_was_edited_under_a_running_call(reg):
+    def slow(n):
+        value = own_file(n)
+        write("has_read", "")
+        until(Path("go").exists)
+        return value
+
+    def study():
+        top = reg.map(slow, [1], on_change="rerun", ignore=["has_read"])
+        return reg.map(lambda result: -result, top.select("result"), name="below").submit(workers=1)
+
+    write_samples(), study(), until(Path("has_read").exists)
+    write("data/s1.txt", 10)
+    below = study()
+    write("go", "")
+    for selection in (below, reg):
+        with pytest.raises(ChangedError, match=r"were running when the file 'data/s1.txt' changed"):
+            selection.reduce("sum(result)")
+    assert list(study().results()) == [-10]

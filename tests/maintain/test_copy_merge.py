@@ -239,3 +239,17 @@ def test_merge_refuses_results_that_were_kept_from_other_code(reg):
         each.map(lambda x: 100 * x, [1], name="f", on_change="keep")
     with pytest.raises(ChangedError, match="never ran"):
         reg.merge(other)
+
+
+def test_a_job_that_has_rewritten_its_file_is_copied_again_whatever_the_clocks_say(reg):
+    def save(x):
+        path = current_job().dir / "state"
+        is_first = not path.exists()
+        path.write_text("old" if is_first else "new")
+        os.utime(path, (1e9, 1e9))
+        assert not is_first
+
+    for _ in range(2):
+        reg.map(save, [1]).submit().wait()
+        reg.copy_to("copy")
+    assert [path.read_text() for path in Path("copy/dirs").rglob("state")] == ["new"]

@@ -180,5 +180,5 @@ class Limiter:
             wanted = max(self._concurrency, math.ceil(2 * lately / cost))
             reserved[name] = committed + cost * max(0, min(wanted, math.ceil(calls / self._members)))
             if calls < 1 and not self._expected and not any(each.reserved.get(name) for each in active):
-                self.stop_reason = f"another call would pass the limit of {total:g} {name}"
+                self.stop_reason = f"another call would pass the limit of {total:g} {name} for this submit"
         return reserved

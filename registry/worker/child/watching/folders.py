@@ -1,4 +1,4 @@
-"""A folder that a program is given whole. If the call changes nothing in it, all its files count as read."""
+"""The files that a program finds by itself, in a folder or under a prefix that it is given."""
 
 import glob
 import os
@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 _MANY_FILES = 200  # more are recorded once for the process, and not with each job
+_CROWDED = 10_000  # names
 
 _Looks = dict[bytes, tuple[int, int]]  # the size and time of each file
 
@@ -19,6 +20,8 @@ class ReadFolder(NamedTuple):
 
 
 class NamedFolders:
+    """If a call changes nothing in one, all its files count as read."""
+
     def __init__(self, most_files: int) -> None:
         self._most_files = most_files
         self._before: dict[int, dict[bytes, _Looks]] = {}  # by the position of the job
@@ -45,6 +48,38 @@ class NamedFolders:
     def _looks(self, folder: bytes) -> _Looks:
         # One more than are watched, so that the call gets its warning.
         return dict(islice(_files_in(folder), self._most_files + 1))
+
+
+class Prefixes:
+    """`out/s2` stands for `out/s2.bam` and `out/s2_1.txt`."""
+
+    def __init__(self) -> None:
+        self._given: dict[int, dict[bytes, set[bytes]]] = {}  # by the job's position: what each stood for at first
+        self._crowded: set[bytes] = set()  # folders that are too large to list for each call
+
+    def before(self, position: int, prefix: bytes) -> set[bytes]:
+        """The files that are there already."""
+        given = self._given.setdefault(position, {})
+        return set() if prefix in given else given.setdefault(prefix, self._files(prefix))
+
+    def positions(self) -> list[int]:
+        return list(self._given)
+
+    def made(self, position: int) -> list[bytes]:
+        """Once that job's call has ended: the files that are new."""
+        given = self._given.pop(position, {})
+        return [path for prefix, before in given.items() for path in self._files(prefix) - before]
+
+    def _files(self, prefix: bytes) -> set[bytes]:
+        folder, start = os.path.split(prefix)
+        try:
+            names = [] if folder in self._crowded else os.listdir(folder)
+        except OSError:
+            return set()
+        if len(names) > _CROWDED:
+            self._crowded.add(folder)
+        starts = start + b".", start + b"_"
+        return {os.path.join(folder, name) for name in names if name.startswith(starts)}
 
 
 def _pattern(folder: bytes) -> bytes:

@@ -26,7 +26,7 @@ from registry.sources.places import Ignored, Places
 from registry.store.format.maps import Version
 from registry.worker.child.outcomes import UnsentOutcomes
 from registry.worker.child.watching import hooks
-from registry.worker.child.watching.folders import NamedFolders
+from registry.worker.child.watching.folders import NamedFolders, Prefixes
 from registry.worker.child.watching.held import PathArguments, lazy_paths, named_paths
 from registry.worker.child.watching.hooks import Use
 from registry.worker.child.watching.keeping import Keeping
@@ -90,6 +90,7 @@ class Watcher:
         self._busy: set[int] = set()  # threads in which we are opening files ourselves
         self._path_arguments: PathArguments | None = None
         self._offspring, self._folders = Offspring(), NamedFolders(MOST_FILES)
+        self._prefixes = Prefixes()
         hooks.install(self)
 
     def loaded(self, fn: Any, const: Mapping[str, Any]) -> None:
@@ -183,10 +184,19 @@ class Watcher:
         if (position := self.position()) is not None:
             self._ran_at.setdefault(position, time.time() - 0.01)  # files get their times from a coarser clock
         with suppress(OSError, TypeError, ValueError):
-            for path in hear_program(self, words, folder):
-                if position is not None and (name := self._places.name_of(os.path.abspath(os.fsencode(path)) + b"/")):
-                    with self._unheard():
-                        self._folders.before(position, self._path(name))
+            hints = hear_program(self, words, folder)
+            if position is not None:
+                self._follow(position, hints.folders, hints.prefixes)
+
+    def _follow(self, position: int, folders: list[str], prefixes: list[str]) -> None:
+        with self._unheard():
+            for path in (os.path.abspath(os.fsencode(each)) + b"/" for each in folders):
+                if self._places.name_of(path):
+                    self._folders.before(position, path)
+            paths = filter(self._places.name_of, (os.path.abspath(os.fsencode(each)) for each in prefixes))
+            found = [each for path in paths for each in self._prefixes.before(position, path)]
+        for path in found:
+            self._use(position, path, Use.EITHER)
 
     def read_variable(self, name: str) -> None:
         is_known = variables.LABEL + name in (self._version.sources or ())
@@ -198,7 +208,7 @@ class Watcher:
     def note(self, unsent: UnsentOutcomes, first: int, start: int, jobs: int) -> None:
         """The calls for `jobs` jobs from position `start` have ended. Their outcomes are those from `first` on."""
         self._hear_offspring()
-        for position in self._folders.positions():
+        for position in (*self._folders.positions(), *self._prefixes.positions()):
             self._hear_folders(position)
         if self._touched:
             with self._unheard():
@@ -342,7 +352,9 @@ class Watcher:
 
     def _hear_folders(self, position: int) -> None:
         with self._unheard():
-            read = self._folders.only_read(position)
+            read, made = self._folders.only_read(position), self._prefixes.made(position)
+        for path in made:
+            self._use(position, path, Use.WRITE)
         for folder in read:
             self._list(position, folder.pattern)
             for path in folder.files:

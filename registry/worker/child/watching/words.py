@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from registry.worker.child.watching.hooks import Listener, Use
 
@@ -16,8 +16,14 @@ _MODULE = re.compile(r"[A-Za-z_][\w.]*")
 _MOST_FOLDERS = 4
 
 
-def hear_program(listener: Listener, command: Any, folder: Any) -> list[str]:
-    """Returns the folders that it is given whole: those in which no other word names anything."""
+class Hints(NamedTuple):
+    """Words from which a program may make up the paths of its files."""
+
+    folders: list[str]  # those in which no other word names anything
+    prefixes: list[str]  # paths that name nothing themselves
+
+
+def hear_program(listener: Listener, command: Any, folder: Any) -> Hints:
     given = [os.fsdecode(each) for each in ([command] if isinstance(command, str | bytes | os.PathLike) else command)]
     is_shell = len(given) > 2 and os.path.basename(given[0]) in _SHELLS and re.fullmatch(r"-\w*c", given[1])
     words = list(_shell_words(given[2], given[3:])) if is_shell else given
@@ -39,7 +45,9 @@ def hear_program(listener: Listener, command: Any, folder: Any) -> list[str]:
                 found += [path] if before != "cd" and os.path.exists(path) else []
     paths = set(map(os.path.abspath, found))
     around = {os.getcwd(), os.path.abspath(start), *map(os.path.dirname, paths)}
-    return [path for path in sorted(paths) if os.path.isdir(path) and not any(_holds(path, each) for each in around)]
+    whole = [path for path in sorted(paths) if os.path.isdir(path) and not any(_holds(path, each) for each in around)]
+    with_folder = (os.path.join(start, word.partition("=")[2] or word) for word in words if "/" in word[:-1])
+    return Hints(whole, [path for path in with_folder if "\0" not in path and not os.path.lexists(path)])
 
 
 def _holds(folder: str, other: str) -> bool:
