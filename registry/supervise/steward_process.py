@@ -45,8 +45,8 @@ def _own_record(store: Store, key: str, token: str) -> Steward | None:
         state = store.log.read()
         if (steward := state.stewards.get(key)) and steward.token == token:
             return steward
-        if waited > 2 and key not in state.submissions and not state.stages:  # it was dismissed before it began
-            break
+        if waited > 2 and key not in state.submissions and not stewards.unattended_stages(store, state):
+            break  # it was dismissed before it began
         time.sleep(0.02 + waited / 5)
     return None
 

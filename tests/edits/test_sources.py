@@ -438,7 +438,7 @@ def test_no_answer_rests_on_a_file_that_was_edited_under_a_running_call(reg):
 
     def study():
         top = reg.map(slow, [1], on_change="rerun", ignore=["has_read"])
-        return reg.map(lambda result: -result, top.select("result"), name="below").submit(workers=1)
+        return reg.map(lambda y: -y, top.select("result AS y"), name="below").submit(workers=1)
 
     write_samples(), study(), until(Path("has_read").exists)
     write("data/s1.txt", 10)

@@ -19,7 +19,9 @@ SETTINGS = {
         ("config", "", {"backend": "'local'", "max_workers": 1, "lost_after": 9, "launch_limit": 1, "logs": "true"}),
         ("config", "", {"duckdb": "{}", "resources": "{}", "backends": "{}"}),
         ("config", "", {"duckdb.threads": 1, "duckdb.memory": "'1GB'", "unattended": "true"}),
+        ("config", "", {"ignore": "['a']"}),
         ("resource", "resources.", {"walltime": "'1h'", "memory": "'1GB'", "cpus": 1, "gpus": 1, "processes": 1}),
+        ("resource", "resources.", {"nodes": 1}),
         ("resource", "resources.", dict.fromkeys(["queue", "account", "setup", "extra"], "'a'")),
     ]
     for key, value in samples.items()
@@ -105,7 +107,7 @@ def keeps(now, pinned):
     )
 
 
-@pytest.mark.parametrize("release", ["interface.txt", "interface-2.txt"])
+@pytest.mark.parametrize("release", ["interface.txt", "interface-2.txt", "interface-3.txt"])
 def test_the_public_interface_keeps_all_that_was_pinned(reg, release):
     now = list(surface(reg))
     pinned = Path(__file__).with_name(release).read_text().splitlines()

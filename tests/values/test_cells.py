@@ -55,7 +55,7 @@ VALUES = [
 def test_a_results_cells_become_those_that_it_would_have_as_an_argument(values):
     results = CellWriter(str)
     carried = as_argument(results.columns(values), len(values), str)
-    direct = CellWriter(str, arguments=True).columns(values)
+    direct = CellWriter(str, arguments=True, orders=True).columns(values)
     assert carried.keys() == direct.keys()
     assert all(carried[tag].equals(direct[tag]) for tag in direct.keys() - {"exact"})
     assert list(map(repr, decode(carried, len(values), str))) == list(map(repr, values))

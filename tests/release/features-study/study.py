@@ -60,9 +60,9 @@ def boxed(weights):
     return [Box(weights)]
 
 
-def unboxed(result):
+def unboxed(boxes):
     note("unboxed")
-    return "".join(result[0].content)
+    return "".join(boxes[0].content)
 
 
 async def ask(prompt):
@@ -107,7 +107,7 @@ def study(reg):
         "draw": [round(each, 6) for each in run(draws)],
         "scaled": run(reg.map(scaled, range(3), const={"scale": 2})),
         "convert": run(reg.map(convert, "sheet.csv", ignore=["logs/*"])),
-        "unboxed": run(reg.map(unboxed, boxes.select("result"))),
+        "unboxed": run(reg.map(unboxed, boxes.select("result AS boxes"))),
         "ask": run(asked, concurrency=2, limits={"calls": "100/s", "tokens": 1000}),
         "quick": many.reduce("sum(result) AS total, sum(i) AS i", by="level").to_pylist(),
     }
