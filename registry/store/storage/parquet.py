@@ -45,13 +45,15 @@ def write_parquet(
 
 def parquet_writer(sink: Any, schema: Any) -> Any:
     integers = [field.name for field in schema if field.type == pa.int64() and field.name not in _IN_RUNS]
+    # Results mostly share their leading bytes, which then compress. Arguments seldom gain by it.
+    floats = [field.name for field in schema if field.type == pa.float64() and not field.name.startswith("a-")]
     texts = [field.name for field in schema if field.type == pa.string()]
     return pq.ParquetWriter(
         sink,
         schema,
         use_dictionary=texts,
         dictionary_pagesize_limit=64 << 10,  # where texts all differ, the sooner it gives up the better
-        column_encoding=dict.fromkeys(integers, "BYTE_STREAM_SPLIT"),  # twice as quick as deltas, and about as small
+        column_encoding=dict.fromkeys([*integers, *floats], "BYTE_STREAM_SPLIT"),  # twice as quick as deltas
         compression="lz4",  # it gives up quickly on floats that don't compress, where Snappy doubles the time
         write_statistics=[name for name in ("job_id", "job_row") if name in schema.names],
         write_page_checksum=True,
