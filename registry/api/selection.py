@@ -5,7 +5,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -211,7 +211,11 @@ class Selection:
         progress: bool | None = None,
         stages: Sequence[str] | None = None,
     ) -> Observation:
-        return deque(self._follow(jobs, timeout, progress, stages), maxlen=1)[0]
+        observation = deque(self._follow(jobs, timeout, progress, stages), maxlen=1)[0]
+        # Now, since the script may go on to change their files. What fails this raises when its answer is asked for.
+        with suppress(ChangedError):
+            check_late_results(self._store, observation.snapshot, lambda: observation.snapshot.jobs)
+        return observation
 
     def _follow(
         self,

@@ -448,3 +448,17 @@ def test_no_answer_rests_on_a_file_that_was_edited_under_a_running_call(reg):
         with pytest.raises(ChangedError, match=r"were running when the file 'data/s1.txt' changed"):
             selection.reduce("sum(result)")
     assert list(study().results()) == [-10]
+
+
+def test_a_file_that_changes_after_its_calls_have_ended_takes_no_answer_away(reg):
+    def slow(n):
+        until(Path("go").exists)
+        return own_file(n)
+
+    write_samples()
+    for rows in ([1], [2]):
+        reg.map(slow, rows).submit(workers=1)
+    write("go", "")
+    reg.wait()
+    write("data/s1.txt", 10)
+    assert reg.reduce("sum(result)").item() == 3

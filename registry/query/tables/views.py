@@ -42,7 +42,7 @@ FACTS = {
     "job_seconds": "job_nanos / 1e9",
     **{name: name for name in ("job_host", "job_chunk", "job_version", "job_error_kind", "job_error", "job_traceback")},
 }
-_IN_RUNS = {"job_started": "job_started", "job_seconds": "job_nanos", "job_chunk": "job_chunk"}  # what each fact reads
+_COLUMN_OF = {"job_started": "job_started", "job_seconds": "job_nanos", "job_chunk": "job_chunk"}
 _TEXTS = ("job_map", "job_state", "job_host", "job_version", "job_error_kind", "job_error", "job_traceback")
 _NUMBERS = ("job_id", "job_attempts", "job_started", "job_nanos", "job_chunk", "job_rows")
 # Gives every job_* column its type, also where no file has it.
@@ -115,8 +115,8 @@ def create_tables(
         joins, replaced = _lookups(table, used[name], first_pickles)
         makers = {WARNINGS: table.selection.warnings, SPENT: table.selection.spent}
         last = {**table.last, **{name: makers[name]() for name in table.hidden}}
-        shown = {fact: sql for fact, sql in last.items() if fact not in _IN_RUNS or is_named(fact)}
-        wanted = Wanted(_arguments_of(used[name]), [_IN_RUNS[fact] for fact in shown if fact in _IN_RUNS])
+        shown = {fact: sql for fact, sql in last.items() if fact not in _COLUMN_OF or is_named(fact)}
+        wanted = Wanted(_arguments_of(used[name]), [_COLUMN_OF[fact] for fact in shown if fact in _COLUMN_OF])
         selected = [
             *table.first,
             *(column.select(replaced, with_cells=with_cells and column.is_read_whole) for column in used[name]),
