@@ -115,6 +115,9 @@ class Driver:
             advanced = advanced._replace(was_due=self.look().has_live_steward)
             time.sleep(0.2 if advanced.was_due else 0)  # a reader can only wait for the steward
         has_news = advanced.was_due or (jobs is not None and bool(advanced.covered - jobs))
+        # Closing waits for the workers of cancelled jobs, whose last results this snapshot may lack.
+        cut_short = [key for key, run in snapshot.runs.items() if run.unrecorded and not run.left(snapshot.state)]
+        has_news = has_news or any(key not in self.store.log.read().submissions for key in cut_short)
         unfinished = snapshot.pending | mending.recovering
         is_over = not has_news and not (unfinished if jobs is None else unfinished & jobs)
         return Tick(replace(observation, snapshot=snapshot, is_over=is_over), advanced)
