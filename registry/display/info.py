@@ -130,7 +130,7 @@ def _library_names(sources: dict[str, str]) -> list[str]:
 
 def _library(name: str, version: str) -> dict[str, Any]:
     # Finding a plain name imports nothing.
-    now = ", ".join(libraries.distributions(name).values()) if name.isidentifier() else ""
+    now = libraries.version_of(name) if name.isidentifier() else ""
     return {"version": version, "now": now or None}
 
 

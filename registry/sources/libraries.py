@@ -17,15 +17,20 @@ _METADATA = re.compile(r"([^-]+)-([^-]+)(?:-.*)?\.(?:dist|egg)-info")
 
 def labels_of(modules: Iterable[str]) -> dict[str, str]:
     """For those of these top-level modules that a distribution has installed."""
-    found = {name: distributions(name) for name in modules if name not in sys.stdlib_module_names}
-    return {LABEL + name: ", ".join(each.values()) for name, each in sorted(found.items()) if each}
+    found = {name: version_of(name) for name in modules if name not in sys.stdlib_module_names}
+    return {LABEL + name: version for name, version in sorted(found.items()) if version}
+
+
+def version_of(module: str) -> str:
+    """Empty if no distribution has installed it."""
+    return ", ".join(distributions(module).values())
 
 
 def check_versions(sources: Mapping[str, str] | None, is_ignored: Callable[[str], bool], who: str) -> None:
     """Raises if this process would use another version of a library than the jobs were mapped with."""
     for label, mapped in (sources or {}).items():
         name = label.removeprefix(LABEL)
-        here = ", ".join(distributions(name).values()) if name != label else ""
+        here = version_of(name) if name != label else ""
         if here and here != mapped and not is_ignored(label):
             raise RegistryError(
                 f"The jobs were mapped with {name} {mapped}, and {who} has {here}. Install the same version in both "

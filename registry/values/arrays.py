@@ -161,12 +161,12 @@ def _padded(table: pa.Table, schema: pa.Schema, gaps: _Gaps) -> pa.Table:
 
 def to_ipc(table: pa.Table, *, compressed: bool = False) -> pa.Buffer:
     if compressed:
-        _write_ipc(
-            table, sink := pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-        )
+        sink = pa.BufferOutputStream()
+        _write_ipc(table, sink, pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False))
         return sink.getvalue()
     # Measured first, since a buffer that grows is copied and mapped anew several times.
-    _write_ipc(table, measure := pa.MockOutputStream())
+    measure = pa.MockOutputStream()
+    _write_ipc(table, measure)
     data = pa.allocate_buffer(measure.size())
     _write_ipc(table, pa.FixedSizeBufferWriter(data))
     return data

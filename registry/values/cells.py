@@ -142,7 +142,7 @@ class CellWriter:
 
     def _uniform_sequences(self, values: Sequence[Any], kind: type) -> dict[str, pa.Array] | None:
         items, widths = list(chain.from_iterable(values)), set(map(len, values))
-        width = widths.pop() if len(widths) == 1 and max(widths) <= _WIDEST_ROW else 0  # if all have one
+        width = max(widths) if len(widths) == 1 and max(widths) <= _WIDEST_ROW else 0  # if all have one
         slots = [items[slot::width] for slot in range(width)] or [items]
         by_slot = [set(map(type, slot)) for slot in slots]
         kinds = set().union(*by_slot)

@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 ARGUMENT, RESULT, KEY, FRAME = "a", "r", "k", "f"
 SPENT_PREFIX = "job_spent_"  # then an escaped name: what a job reported of it
+IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # columns that many records in turn have in common
 MAX_COLUMNS = 1000  # of a map's arguments, and of its results in SQL
 
 # Of the fields that are kept of one value: how deep, how many, and the characters and items of long texts and lists.
@@ -78,6 +79,10 @@ def parse_column(column: str) -> ColumnName | None:
 def split_column(column: str) -> ColumnName:
     role, escaped, tag = column.split("-")
     return ColumnName(role, unescape(escaped), tag)
+
+
+def is_argument(column: str) -> bool:
+    return column.startswith(f"{ARGUMENT}-")
 
 
 def is_hidden(tag: str) -> bool:

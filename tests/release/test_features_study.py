@@ -3,10 +3,10 @@
 import json
 import shutil
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
+from stages.steps import calls
 from support import counts, files_in, run_python
 
 from registry import ChangedError, Registry
@@ -29,14 +29,6 @@ def study(sandbox, monkeypatch):
     shutil.copytree(Path(__file__).with_name("features-study"), ".", dirs_exist_ok=True)
     monkeypatch.setenv("STUDY_ARM", "control")
     monkeypatch.setenv("STUDY_API_KEY", "made-up-key-0123")
-    Path("calls.txt").touch()
-
-
-def calls():
-    """Those made since the last look."""
-    made = Counter(Path("calls.txt").read_text().split())
-    Path("calls.txt").write_text("")
-    return made
 
 
 def run_study(location):

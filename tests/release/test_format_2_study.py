@@ -3,10 +3,10 @@
 import json
 import shutil
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
+from stages.steps import calls
 from support import counts, files_in, run_python
 
 from registry import IncompleteError, Registry
@@ -37,14 +37,6 @@ STAGES = ("after", "total", "apply")
 def study(sandbox, monkeypatch):
     shutil.copytree(Path(__file__).with_name("format-2-study"), ".", dirs_exist_ok=True)
     monkeypatch.setenv("STUDY_CALLS", str(Path("calls.txt").resolve()))
-    Path("calls.txt").touch()
-
-
-def calls():
-    """Those made since the last look."""
-    made = Counter(Path("calls.txt").read_text().split())
-    Path("calls.txt").write_text("")
-    return made
 
 
 def run_study(location):

@@ -4,7 +4,7 @@ A record may repeat its arguments or leave them to its part, and its times may b
 so a query says which of them it needs, and gets no others.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from registry.query.session import Session
 from registry.query.tables import sources
 from registry.query.tables.sources import is_visible, union
 from registry.store.format.maps import Map, Part
-from registry.store.format.result_files import IN_RUNS, ResultFile, jobs_of
+from registry.store.format.result_files import ResultFile, jobs_of
 from registry.store.storage.files import side_by_side
-from registry.values.names import ARGUMENT, split_column
+from registry.values.names import IN_RUNS, is_argument, split_column
 
 _MOST_SCANS = 32
 _MOST_PARTS = 8  # each reads the files that have some of its jobs, so more parts share one join
@@ -24,8 +24,8 @@ _BLOCK_BITS = 8  # runs are joined by blocks of rows, since a join on ranges alo
 
 
 class Wanted(NamedTuple):
-    arguments: Collection[str] = ()  # by name
-    in_runs: Collection[str] = ()  # those of IN_RUNS
+    arguments: frozenset[str] = frozenset()  # by name
+    in_runs: tuple[str, ...] = ()  # those of IN_RUNS
     origins: bool = False  # each record's host and version
 
 
@@ -50,7 +50,7 @@ class MapRecords:
 
     def select(self, wanted: Wanted) -> str:
         session, result_files = self._session, [each.result_file for each in self._located]
-        names = {name for name in self._map.arguments if name in wanted.arguments}
+        names = wanted.arguments.intersection(self._map.arguments)
         lacking = _lacking(session, names, result_files, lambda: self._rows(self._located, Wanted(names)))
         repeated = wanted._replace(arguments=names - lacking)
         parts = [part for part in self._map.parts if part.jobs & self._jobs] if lacking else []
@@ -66,7 +66,7 @@ class MapRecords:
             given = union([sources.part_rows(session, part, part.jobs & self._jobs, is_joined) for part in parts])
             select = f"FROM ({self._rows(self._located, repeated)}) LEFT JOIN ({given}) USING (job_id)"
         else:
-            select = union([sources.with_arguments(session, p, self._rows_of(p, repeated), is_joined) for p in parts])
+            select = union([sources.joined_to_axes(session, p, self._rows_of(p, repeated), is_joined) for p in parts])
         return f"SELECT *, {text(self._map.name)} AS job_map FROM ({select})"
 
     def _rows_of(self, part: Part, wanted: Wanted) -> str:
@@ -95,7 +95,7 @@ class MapRecords:
 
     def _scan(self, scan: list[_Located], wanted: Wanted, *, by_name: bool) -> str:
         def is_read(column: str) -> bool:
-            if _is_argument(column):
+            if is_argument(column):
                 return is_visible(column) and split_column(column).name in wanted.arguments
             return column not in IN_RUNS or column in wanted.in_runs
 
@@ -142,13 +142,9 @@ def _joins_of_runs(session: Session, result_files: Sequence[ResultFile], names: 
     return joins
 
 
-def _is_argument(column: str) -> bool:
-    return column.startswith(f"{ARGUMENT}-")
-
-
 def _without_arguments(result_file: ResultFile, names: Sequence[str]) -> ResultFile:
     """Under a name that has been another argument's, a record may hold either. So those are read from the parts."""
-    unsure = {column for column in result_file.columns if _is_argument(column) and split_column(column).name in names}
+    unsure = {column for column in result_file.columns if is_argument(column) and split_column(column).name in names}
     return replace(
         result_file, columns={name: full for name, full in result_file.columns.items() if name not in unsure}
     )
@@ -160,7 +156,7 @@ def _lacking(
     """Those of these arguments that some record does not repeat."""
     columns: dict[str, list[str]] = {name: [] for name in names}
     for column in dict.fromkeys(column for result_file in result_files for column in result_file.columns):
-        if _is_argument(column) and is_visible(column) and split_column(column).name in columns:
+        if is_argument(column) and is_visible(column) and split_column(column).name in columns:
             columns[split_column(column).name].append(column)
     lacking, unsure = set(), []
     for name, own in columns.items():

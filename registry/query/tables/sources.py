@@ -6,7 +6,16 @@ from registry.query.quoting import identifier
 from registry.query.session import Session
 from registry.store.format.ids import IdSet
 from registry.store.format.maps import Axis, Map, Part
-from registry.values.names import ARGUMENT, FRAME, KEY, column_name, is_fields, is_hidden, parse_column, split_column
+from registry.values.names import (
+    FRAME,
+    KEY,
+    column_name,
+    is_argument,
+    is_fields,
+    is_hidden,
+    parse_column,
+    split_column,
+)
 
 RENAMED = "\0\0"
 
@@ -18,7 +27,7 @@ def is_visible(column: str) -> bool:
 
 def is_in_rows(column: str) -> bool:
     """Records don't repeat the hidden columns of arguments, so those are looked up by the queries that need them."""
-    return not column.startswith(f"{ARGUMENT}-") or is_visible(column)
+    return not is_argument(column) or is_visible(column)
 
 
 def as_read(map_: Map, column: str) -> str:
@@ -60,14 +69,14 @@ def part_rows(session: Session, part: Part, jobs: IdSet, is_read: Callable[[str]
         rows = f"SELECT job_row + {part.first} AS job_id, * FROM {axis_scan(session, part.axes[0])}"
         return f"SELECT {columns} FROM ({rows}) WHERE {session.among(jobs)}"
     ids = f"SELECT range AS job_id FROM range({jobs.start}, {jobs.stop}) WHERE {session.among(jobs)}"
-    return with_arguments(session, part, ids, is_read)
+    return joined_to_axes(session, part, ids, is_read)
 
 
 def is_list(part: Part) -> bool:
     return len(part.axes) == 1 and bool(part.axes[0].files)
 
 
-def with_arguments(session: Session, part: Part, rows: str, is_read: Callable[[str], bool]) -> str:
+def joined_to_axes(session: Session, part: Part, rows: str, is_read: Callable[[str], bool]) -> str:
     """Rows of a part's jobs, with the columns that their ids tell. Only the axes that have those are read."""
     columns, joins = ["job_rows_of_part.*"], []
     for number, (axis, stride) in enumerate(zip(part.axes, part.strides(), strict=True)):

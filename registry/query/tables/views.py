@@ -116,7 +116,7 @@ def create_tables(
         makers = {WARNINGS: table.selection.warnings, SPENT: table.selection.spent}
         last = {**table.last, **{name: makers[name]() for name in table.hidden}}
         shown = {fact: sql for fact, sql in last.items() if fact not in _COLUMN_OF or is_named(fact)}
-        wanted = Wanted(_arguments_of(used[name]), [_COLUMN_OF[fact] for fact in shown if fact in _COLUMN_OF])
+        wanted = Wanted(_arguments_of(used[name]), tuple(_COLUMN_OF[fact] for fact in shown if fact in _COLUMN_OF))
         selected = [
             *table.first,
             *(column.select(replaced, with_cells=with_cells and column.is_read_whole) for column in used[name]),
@@ -132,9 +132,9 @@ def create_tables(
     return read
 
 
-def _arguments_of(columns: Iterable[ValueColumn]) -> set[str]:
+def _arguments_of(columns: Iterable[ValueColumn]) -> frozenset[str]:
     physical = (split_column(each) for column in columns for each in column.physical)
-    return {each.name for each in physical if each.role == ARGUMENT}
+    return frozenset(each.name for each in physical if each.role == ARGUMENT)
 
 
 def _is_shown(column: ValueColumn) -> bool:
@@ -174,6 +174,7 @@ class Views:
         self.maps = [map_ for map_ in snapshot.state.maps.values() if map_.jobs & jobs or map_.name in map_names]
         self.named_rows: Mapping[str, IdSet] = {}  # of the maps whose name does not mean all their jobs
         self._fields_tables: dict[str, str] = {}
+        self._made_rows: dict[Wanted, str] = {}
 
     def create_results(self) -> None:
         """With all its columns, for queries that we don't see."""
@@ -229,7 +230,7 @@ class Views:
         name = dict(zip(self.argument_names, self._arguments, strict=True)).get(column.name)
         if name is None or not (returned := self._keys.get(f"{sources.RENAMED}result_{name}")):
             return
-        given, rows = self._arguments[name], self._result_rows(Wanted([name]))
+        given, rows = self._arguments[name], self._result_rows(Wanted(frozenset([name])))
         if (identity := column_name(ARGUMENT, name, IDENTITY)) in given:
             identities = f"SELECT job_id, {identifier(identity)} FROM ({self.argument_rows()})"
             rows = f"FROM ({rows}) LEFT JOIN ({identities}) USING (job_id)"
@@ -363,6 +364,12 @@ class Views:
         return self._records(self._done_files)
 
     def _result_rows(self, wanted: Wanted) -> str:
+        """Made once, since that may take a probe and a file of ids."""
+        if wanted not in self._made_rows:
+            self._made_rows[wanted] = self._make_result_rows(wanted)
+        return self._made_rows[wanted]
+
+    def _make_result_rows(self, wanted: Wanted) -> str:
         # Of a buffer, only the frames with some of these jobs are read, and they may lack some of its columns.
         uncertain = [
             sources.as_read(self.snapshot.state.maps[result_file.map], column)

@@ -1,6 +1,6 @@
 """The kinds of commit. Each applies itself to the state.
 
-A new kind is a frozen dataclass that derives from `Commit`. Its fields are the format: see docs/format.md.
+A new kind is an `immutable` class that derives from `Commit`. Its fields are the format: see docs/format.md.
 """
 
 from collections.abc import Iterator, Mapping

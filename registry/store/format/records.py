@@ -9,10 +9,11 @@ import pyarrow as pa
 from registry.store.buffer import counted_frames
 from registry.store.format.documents import document, parse_document
 from registry.store.format.ids import IdSet
-from registry.store.format.result_files import IN_RUNS, ResultFile
+from registry.store.format.result_files import ResultFile
 from registry.store.storage.files import FileRef, Files
 from registry.store.storage.parquet import ParquetReader, write_parquet
 from registry.values import arrays
+from registry.values.names import IN_RUNS
 
 ERROR_COLUMNS = ("job_error_kind", "job_error", "job_error_place", "job_traceback")
 WARNINGS = "job_warnings"  # a list of "Category: message"; null where the call gave none

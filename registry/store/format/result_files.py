@@ -8,8 +8,6 @@ from registry.sources.entries import OWN
 from registry.store.format.ids import NO_IDS, IdSet
 from registry.store.storage.files import FileRef
 
-IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # columns that many records in turn have in common
-
 
 @immutable
 class ResultFile:

@@ -11,10 +11,10 @@ from registry.base.errors import damaged
 from registry.base.threads import do_behind
 from registry.store.storage.files import FileRef, Files
 from registry.values import arrays
+from registry.values.names import IN_RUNS, is_argument
 
 GROUP_ROWS = 1 << 17
 GROUP_BYTES = 16 << 20
-_IN_RUNS = ("job_started", "job_nanos", "job_chunk")  # compressing these takes a third of the time of coding them
 
 
 def write_parquet(
@@ -44,9 +44,10 @@ def write_parquet(
 
 
 def parquet_writer(sink: Any, schema: Any) -> Any:
-    integers = [field.name for field in schema if field.type == pa.int64() and field.name not in _IN_RUNS]
+    # Compressing runs takes a third of the time of coding them.
+    integers = [field.name for field in schema if field.type == pa.int64() and field.name not in IN_RUNS]
     # Results mostly share their leading bytes, which then compress. Arguments seldom gain by it.
-    floats = [field.name for field in schema if field.type == pa.float64() and not field.name.startswith("a-")]
+    floats = [field.name for field in schema if field.type == pa.float64() and not is_argument(field.name)]
     texts = [field.name for field in schema if field.type == pa.string()]
     return pq.ParquetWriter(
         sink,

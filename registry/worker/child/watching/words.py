@@ -42,7 +42,8 @@ def hear_program(listener: Listener, command: Any, folder: Any) -> Hints:
                 found += matches
             else:
                 listener.use(path, Use.APPEND if before == ">>" else Use.EITHER)
-                found += [path] if before != "cd" and os.path.exists(path) else []
+                if before != "cd" and os.path.exists(path):
+                    found.append(path)
     paths = set(map(os.path.abspath, found))
     around = {os.getcwd(), os.path.abspath(start), *map(os.path.dirname, paths)}
     whole = [path for path in sorted(paths) if os.path.isdir(path) and not any(_holds(path, each) for each in around)]
