@@ -59,6 +59,14 @@ def worker_processes():
     return found
 
 
+def command_of(process):
+    """Its command line, or none if it has ended: a process can end between being listed and being looked at."""
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
 

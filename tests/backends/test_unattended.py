@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import configure, counts, run_script, until, worker_processes
+from support import command_of, configure, counts, run_script, until, worker_processes
 
 from registry import Registry
 from registry.base.backend import backend_named
@@ -161,7 +161,7 @@ def test_one_that_the_scheduler_refuses_is_a_warning_and_the_jobs_run(stand_in, 
 def test_one_that_was_killed_is_named_and_the_next_submit_leaves_another(reg):
     jobs = submit_held(reg, unattended=True)
     (first,) = until(
-        lambda: [each for each in worker_processes() if "registry.supervise.steward_process" in each.cmdline()]
+        lambda: [each for each in worker_processes() if "registry.supervise.steward_process" in command_of(each)]
     )
     first.kill()
     until(lambda: "The steward is gone" in str(jobs.status()))

@@ -1,6 +1,7 @@
 """The test's side: finding a worker's processes, running drivers, and checking answers."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -33,10 +34,10 @@ def release():
     Path("go").touch()
 
 
-def kill(processes):
+def kill(processes, number=signal.SIGKILL):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            process.kill()
+            process.send_signal(number)
 
 
 def workers_end():

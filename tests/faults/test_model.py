@@ -3,10 +3,8 @@
 import os
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from faults.kit import kill, workers_end
 from hypothesis import Phase, seed, settings
@@ -19,7 +17,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import configure, model_seeds, until, worker_processes
+from support import command_of, configure, model_seeds, until, worker_processes
 
 from registry import Registry
 
@@ -46,9 +44,7 @@ def states_in(reg):
 
 
 def is_steward(process):
-    with suppress(psutil.Error):
-        return any("registry.supervise.steward_process" in word for word in process.cmdline())
-    return False
+    return any("registry.supervise.steward_process" in word for word in command_of(process))
 
 
 class Study(RuleBasedStateMachine):

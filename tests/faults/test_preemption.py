@@ -7,10 +7,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 from faults.calls import hold, note, noted, square
-from faults.kit import assert_squares, held_worker, job, release, workers_end
+from faults.kit import assert_squares, held_worker, job, kill, release, workers_end
 from support import configure, counts, until
 
 from registry import current_job
@@ -36,9 +35,7 @@ def test_a_stopped_call_resumes_from_its_checkpoint(reg, names, reach):
     jobs = reg.map(resumes, range(8)).submit(chunks=1, crash_limit=1, resources={"setup": "ulimit -c 0"})
     worker = held_worker()
     for name in names.split():
-        for process in worker if reach == "all" else [worker.supervisor]:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.Signals[f"SIG{name}"])
+        kill(worker if reach == "all" else [worker.supervisor], signal.Signals[f"SIG{name}"])
     workers_end()
 
     if names != "KILL":
@@ -64,9 +61,7 @@ def minds_the_signal(x, how):
 def test_a_call_that_fails_because_of_the_signal_has_not_failed(reg, how):
     jobs = reg.map(minds_the_signal, [3], const={"how": how}).submit()
     worker = held_worker()
-    for process in [*worker, *worker.child.children()]:
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    kill([*worker, *worker.child.children()], signal.SIGTERM)
 
     assert_squares(jobs, [3])
 
@@ -86,9 +81,7 @@ def stops_early(x):
 @pytest.mark.parametrize("order", [1, -1], ids=["from the top", "from the child"])
 def test_what_a_call_returns_after_a_stop_signal_does_not_count(reg, order, run_once):
     jobs = reg.map(stops_early, [3]).submit(run_once=run_once, crash_limit=1)
-    for process in held_worker()[::order]:
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    kill(held_worker()[::order], signal.SIGTERM)
 
     if run_once:
         assert counts(jobs.wait(60)) == {"lost": 1}

@@ -9,6 +9,7 @@ import urllib.request
 import warnings
 
 import pytest
+from faults.kit import kill
 from services.billing import Service
 from support import counts, run_python, until, worker_processes
 
@@ -123,8 +124,7 @@ def test_calls_in_flight_finish_and_count_when_the_run_is_stopped(reg, service, 
         assert counts(jobs.status()) == {"done": 6, "cancelled": 6}
         jobs.submit(concurrency=6)
     else:
-        for process in worker_processes():
-            process.send_signal(signal.SIGTERM)
+        kill(worker_processes(), signal.SIGTERM)
     assert (list(jobs.results()), set(service.paid.values())) == (list(range(12)), {1})
 
 

@@ -7,7 +7,7 @@ import pytest
 from faults.calls import noted
 from faults.kit import assert_squares, held_worker, job, kill, release, workers_end
 from faults.spawning import by_name, holds_with_children
-from support import until, worker_processes
+from support import command_of, until, worker_processes
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_timeout_ends_the_calls_children_while_the_worker_goes_on(reg):
 @pytest.mark.parametrize("victim", ["first process", "one supervisor"])
 def test_a_worker_of_several_processes_loses_one(reg, victim):
     jobs = reg.map(holds_with_children, [3, 4]).submit(chunks=2, workers=1, resources={"processes": 2})
-    until(lambda: sum(process.name() == "sleep" for process in worker_processes()) == 4)
+    until(lambda: sum(command_of(process)[:1] == ["sleep"] for process in worker_processes()) == 4)
     (first,) = [p for p in worker_processes() if p.ppid() == psutil.Process().pid]
     process = first if victim == "first process" else first.children()[0]
     below = process.children(recursive=True)
