@@ -239,15 +239,16 @@ class SeenFiles:
 
     def _suspects(self, distinct: list[bytes]) -> Iterator[bytes]:
         """Those that a `stat` does not clear."""
-        prefix, stat = self._prefix, os.stat
+        prefix, stat, both_times = self._prefix, os.stat, entries.both_times
 
         def look_at(some: list[bytes]) -> list[bytes]:
             suspects = []
             for data in some:
-                kind, size, modified, _, path = data.split(b" ", 4)
+                kind, size, modified, digest, path = data.split(b" ", 4)
                 try:
                     facts = stat(os.path.join(prefix, path) if prefix else path)
-                    if facts.st_mtime_ns == int(modified) and facts.st_size == int(size):
+                    now = both_times(facts) if digest else facts.st_mtime_ns
+                    if now == int(modified) and facts.st_size == int(size):
                         continue
                 except (OSError, ValueError):
                     pass

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from registry.base.clocks import await_file_tick
+from registry.sources.entries import both_times, latest_time
 from registry.store.storage.files import side_by_side
 
 _AT_ONCE = 16  # paths for each turn of a thread
 
 
-# A file's name within the tracked folder (empty if the path is the file), size, time in nanoseconds, and digest.
+# A file's name within the tracked folder (empty if the path is the file), size, `both_times`, and digest.
 # A plain tuple, since making 100,000 named ones takes as long as their stats.
 FileFacts = tuple[bytes, int, int, bytes]
 Found = tuple[FileFacts, ...]  # what one tracked path holds
@@ -30,7 +31,7 @@ def find_changes(paths: Sequence[bytes], before: Mapping[bytes, Found], folder: 
         touched = []
         for path in some:
             facts, known = os.stat(place(path)), before.get(path, ())
-            if len(known) != 1 or known[0][:3] != (b"", facts.st_size, facts.st_mtime_ns):
+            if len(known) != 1 or known[0][:3] != (b"", facts.st_size, both_times(facts)):
                 touched.append((path, facts))
         return touched
 
@@ -67,7 +68,7 @@ def _examine(path: bytes, facts: os.stat_result, seen_at: float, known: Found) -
 
     def examine(entry: tuple[bytes, os.stat_result]) -> FileFacts:
         name, facts = entry
-        key = (name, facts.st_size, facts.st_mtime_ns)
+        key = (name, facts.st_size, both_times(facts))
         return (*key, digests.get(key) or _digest(os.path.join(path, name) if name else path, facts, seen_at))
 
     return tuple(side_by_side(examine, entries)) or _EMPTY_FOLDER
@@ -95,6 +96,6 @@ def _stat_inside(root: bytes, name: bytes) -> os.stat_result:
 def _digest(path: bytes, facts: os.stat_result, seen_at: float) -> bytes:
     if not stat.S_ISREG(facts.st_mode):  # reading a pipe would block, and take its data from the call
         return b"special"
-    await_file_tick(facts.st_mtime_ns, seen_at)  # or an edit within that tick would leave the time as it is
+    await_file_tick(latest_time(facts), seen_at)  # or an edit within that tick would leave the time as it is
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()[:16]

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     kind: bytes
     path: bytes  # relative if it is in the project; a pattern for a listing; a variable's name
     size: int = 0
-    modified: int = 0  # in nanoseconds; 0 if the time can't be trusted to show the next edit
+    modified: int = 0  # its `trusted_time`
     digest: bytes = b""  # in hex; a large file has none
     names: tuple[bytes, ...] = ()  # that a listing found
 
@@ -55,10 +55,22 @@ def file_digest(path: bytes, size: int) -> bytes:
     return digest.hexdigest()[:32].encode()
 
 
+def both_times(facts: os.stat_result) -> int:
+    """Differs after any edit. `cp -p` and `mv` can keep the time of a file's content, but not that of its status."""
+    return facts.st_mtime_ns + facts.st_ctime_ns
+
+
+def latest_time(facts: os.stat_result) -> int:
+    return max(facts.st_mtime_ns, facts.st_ctime_ns)
+
+
 def trusted_time(facts: os.stat_result) -> int:
-    """Where times are whole seconds, a file that is that young can be edited and keep its time."""
-    is_coarse = not facts.st_mtime_ns % 10**9 and facts.st_size <= LARGEST_DIGESTED
-    return 0 if is_coarse and abs(time.time() - facts.st_mtime) < 2 else facts.st_mtime_ns
+    """While this and its size stay the same, a file is not read again. 0 if it might not show the next edit."""
+    if facts.st_size > LARGEST_DIGESTED:  # with no digest to go by, a `chmod` would count as an edit
+        return facts.st_mtime_ns
+    latest = latest_time(facts)
+    is_coarse = not latest % 10**9  # whole seconds
+    return 0 if is_coarse and abs(time.time() - latest / 1e9) < 2 else both_times(facts)
 
 
 def matching(pattern: bytes, folder: bytes) -> list[bytes]:

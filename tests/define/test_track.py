@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from support import counts, files_in
+from support import counts, files_in, run_script
 
 from registry import ChangedError, grid, groups
 
@@ -41,12 +41,30 @@ def test_an_edited_file_is_a_change_to_its_jobs_alone(reg):
     assert list(jobs.submit().results()) == list("1144")
 
 
-def test_only_files_whose_size_or_time_differ_are_read_again(reg):
-    reg.map(text_of, write(a="1"), track="path").submit().wait()
-    facts = os.stat("a")
-    write(a="2")
-    os.utime("a", ns=(facts.st_atime_ns, facts.st_mtime_ns))
-    assert reg.map(text_of, ["a"], track="path").status().done == 1
+def test_only_files_that_were_touched_are_read_again():
+    script = """
+        import sys
+        from registry import Registry
+
+        sys.addaudithook(lambda event, facts: event == "open" and facts[0] in (b"a", b"b") and print(facts[0].decode()))
+        Registry("reg").map(len, ["a", "b"], track="obj")
+    """
+    write(a="1", b="2")
+    assert sorted(run_script(script).split()) == ["a", "b"]
+    os.utime("b", (1, 1))
+    assert [run_script(script), run_script(script)] == ["b", ""]
+
+
+@pytest.mark.parametrize("path", ["folder/a", "folder"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_a_change(reg, path):
+    os.mkdir("folder")
+    write(**{"folder/a": "1"})
+    reg.map(len, [path], track="obj").submit().wait()
+    facts = os.stat("folder/a")
+    write(**{"folder/a": "2"})
+    os.utime("folder/a", ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    with pytest.raises(ChangedError, match="tracked file 'folder/a'"):
+        reg.map(len, [path], track="obj")
 
 
 def test_adding_track_takes_the_files_as_they_are(reg):

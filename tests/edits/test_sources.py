@@ -48,6 +48,17 @@ def test_an_edit_reaches_its_own_job_and_a_touch_a_loss_or_an_undo_none(reg):
     assert reg.where("job_outdated").reduce("n")["n"] == [1]
 
 
+def test_files_of_one_size_and_time_are_told_apart(reg):
+    write_samples(3)
+    for path in glob.glob("data/*"):
+        os.utime(path, (1, 1))  # as from an archive that was made to be reproducible
+    assert run(reg.map(own_file, range(2))) == [0, 1]
+    shutil.copy2("data/s2.txt", "data/s1.txt")
+    os.chmod("data/s0.txt", 0o600)
+    calls()
+    assert (run(reg.map(own_file, range(2), on_change="rerun")), calls()) == ([0, 2], ["1"])
+
+
 def test_a_file_that_one_call_cached_belongs_to_the_later_ones(reg):
     seen = {}
 

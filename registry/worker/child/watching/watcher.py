@@ -275,8 +275,14 @@ class Watcher:
         for name, touch in list(self._touched.pop(position, {}).items()):
             with suppress(OSError):
                 if entry := touch.entry if touch.use is Use.READ else self._afterwards(name, touch):
-                    settled.append(_as_made(entry, ran_at) if ran_at else entry)
+                    settled.append(self._as_made(name, entry, ran_at) if ran_at else entry)
         return settled
+
+    def _as_made(self, name: bytes, entry: bytes, ran_at: float) -> bytes:
+        """What a call reads of a file that is younger than its program is that program's output."""
+        facts = self._stat(name) if entry[:1] == READ else None
+        is_young = facts and ran_at <= facts.st_mtime <= time.time()
+        return WRITTEN + entry[1:] if is_young and entry == self._input(name) else entry
 
     def _afterwards(self, name: bytes, touch: _Touch) -> bytes:
         facts = self._stat(name)
@@ -363,12 +369,6 @@ class Watcher:
 
 def _looks(facts: os.stat_result | None) -> tuple[int, ...]:
     return (facts.st_ino, facts.st_size, facts.st_mtime_ns) if facts else ()
-
-
-def _as_made(entry: bytes, ran_at: float) -> bytes:
-    """What a call reads of a file that is younger than its program is that program's output."""
-    is_young = entry[:1] == READ and ran_at <= Entry.decode(entry).modified / 1e9 <= time.time()
-    return WRITTEN + entry[1:] if is_young else entry
 
 
 def _is_still_open(path: bytes) -> bool:
