@@ -113,16 +113,22 @@ def _join(store: Store, run: Run, processes: int) -> str:
 def _run(command: list[str], environment: dict[str, str]) -> int:
     """A signal to stop goes to the worker first, so that it can give its jobs back."""
     received: list[int] = []
+    worker: subprocess.Popen[bytes] | None = None
 
     def relay(number: int, _: object) -> None:
         received.append(number)
-        worker.send_signal(number)
+        if worker:
+            worker.send_signal(number)
 
-    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as worker:
-        before = {number: signal.signal(number, relay) for number in STOP_SIGNALS}
-        code = worker.wait()
-    for number, handler in before.items():
-        signal.signal(number, handler)
+    before = {number: signal.signal(number, relay) for number in STOP_SIGNALS}
+    try:
+        with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as worker:
+            if received:  # while the worker was being started
+                worker.send_signal(received[0])
+            code = worker.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
     return code
