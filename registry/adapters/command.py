@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from registry.adapters import templates
+from registry.adapters import pipes, templates
 from registry.adapters.programs import run_program, to_word
 from registry.adapters.templates import JOB_FIELDS, SLOT
 from registry.base.errors import RegistryError, warn
@@ -62,6 +62,7 @@ class Command:
         name = os.path.basename(program)
         self.__name__ = name if is_literal and name else "command"
         self._text, self._commands = text, commands
+        self._checks_pipes = shell and self._words[0].endswith("bash") and pipes.may_hide_failures(template)
         self._digests = digests or {}
         self._checked: dict[str, tuple[int, ...]] = {}  # how each of those files looked when its digest was right
         names = [placeholder.name for placeholder in self._placeholders if placeholder.name not in JOB_FIELDS]
@@ -100,7 +101,7 @@ class Command:
             values[name] = _job_field(name)
         given = [_words_of(each, values[each.name]) for each in self._placeholders]
         words = self._words_for_shell(given) if self._shell else self._words_for_program(given)
-        return run_program(self.__name__, words, as_json=self._parse == "json")
+        return run_program(self.__name__, words, as_json=self._parse == "json", checks_pipes=self._checks_pipes)
 
     def _words_for_shell(self, given: list[list[str]]) -> list[str]:
         """A parameter for each placeholder, then the items of the lists. A list's own parameter is START:COUNT."""

@@ -10,10 +10,12 @@ import select
 import shlex
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from registry.adapters import pipes
 from registry.base import secrets
 from registry.base.process import describe_exit
 from registry.base.units import show_bytes
@@ -49,7 +51,7 @@ def to_word(name: str, value: Any, spec: str) -> str:
     return word
 
 
-def run_program(name: str, words: Sequence[str], *, as_json: bool) -> Any:
+def run_program(name: str, words: Sequence[str], *, as_json: bool, checks_pipes: bool) -> Any:
     """What it printed, without the last newline. Bytes that aren't UTF-8 are kept as `os.fsdecode` keeps them."""
 
     def failure(error: Exception, cause: str) -> Exception:
@@ -57,25 +59,49 @@ def run_program(name: str, words: Sequence[str], *, as_json: bool) -> Any:
         blame_program(error, f"{name} ({cause})")
         return error
 
-    pipe = subprocess.PIPE
-    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, bufsize=0) as process:
-        try:
-            output, complaint = _read_to_the_end(process)
-            if len(output) > OUTPUT_LIMIT:
-                problem = f"{name} printed more than {show_bytes(OUTPUT_LIMIT)}, the limit on a result, and was stopped"
-                raise failure(ValueError(f"{problem}. Have it write to a file in {{job_dir}}."), "too much output")
-        except BaseException:
-            process.kill()
-            raise
-    if code := process.returncode:
+    code, output, complaint, code_in_pipe = _run_with_pipes(words) if checks_pipes else _run(words)
+    if len(output) > OUTPUT_LIMIT:
+        problem = f"{name} printed more than {show_bytes(OUTPUT_LIMIT)}, the limit on a result, and was stopped"
+        raise failure(ValueError(f"{problem}. Have it write to a file in {{job_dir}}."), "too much output")
+    said = f": {complaint}" if complaint else ""
+    if code:
         ending = f"exited with code {code}" if code > 0 else f"was killed by {describe_exit(code)}"
-        error = ChildProcessError(f"{name} {ending}" + (f": {complaint}" if complaint else ""))
-        raise failure(error, describe_exit(code))
+        raise failure(ChildProcessError(f"{name} {ending}{said}"), describe_exit(code))
+    if code_in_pipe:
+        error = ChildProcessError(f"A program in a pipe exited with code {code_in_pipe}{said}")
+        error.add_note("If that is no failure, write that program as (program || true).")
+        raise failure(error, f"{describe_exit(code_in_pipe)} in a pipe")
     text = output.decode(errors="surrogateescape").removesuffix("\n")
     try:
         return json.loads(text) if as_json else text
     except ValueError as error:
         raise failure(ValueError(f"{name} printed no JSON ({error}): {secrets.hide(text)!r:.300}"), "no JSON") from None
+
+
+class _Ending(NamedTuple):
+    code: int
+    output: bytearray
+    complaint: str  # the end of its stderr
+    code_in_pipe: int = 0
+
+
+def _run(words: Sequence[str]) -> _Ending:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, bufsize=0) as process:
+        try:
+            output, complaint = _read_to_the_end(process)
+        except BaseException:
+            process.kill()
+            raise
+        if len(output) > OUTPUT_LIMIT:
+            process.kill()
+    return _Ending(process.returncode, output, complaint)
+
+
+def _run_with_pipes(words: Sequence[str]) -> _Ending:
+    with tempfile.NamedTemporaryFile(prefix="batchreg-") as noted:
+        ending = _run(pipes.noting_codes(words, noted.name))
+        return ending._replace(code_in_pipe=pipes.first_failure(noted.read(), has_complained=bool(ending.complaint)))
 
 
 def _read_to_the_end(process: "subprocess.Popen[bytes]") -> tuple[bytearray, str]:

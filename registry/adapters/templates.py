@@ -179,6 +179,8 @@ def shell_commands(text: str) -> list[list[str]]:
         for word in lexer:
             if _REDIRECTION.fullmatch(word):
                 lexer.get_token()
+                if len(commands[-1]) == 1 and commands[-1][0].isdigit():  # the 2 of `exec 2>&1` is no program
+                    commands[-1].clear()
             elif word and not word.strip(lexer.punctuation_chars):
                 commands.append([])
             elif commands[-1] or not _BEFORE_A_PROGRAM.fullmatch(word):

@@ -274,6 +274,51 @@ def test_the_manuals_example_prints_what_it_says():
     assert run_python("-c", code).stdout.split() == printed.split()
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "cat {} | wc -l",
+        "cat {} | sort >out && echo out",
+        "cat {} | sort >out; echo out",
+        "n=$(cat {} | wc -l); echo $n",
+        "(cat {} | sort) >out",
+        "count() {{ cat $1 | wc -l; }}; count {}; echo done",
+        "trap 'rm -f out' EXIT; cat {} | sort >out; wc -l out",
+        "set -eu; for name in {}; do cat $name | wc -l; done",
+        "echo {} | sh -c 'kill -9 $$' | cat",
+        "echo {} | sh -c 'exit 2' | cat",
+    ],
+)
+def test_a_failure_inside_a_pipe_is_a_failure(template):
+    with pytest.raises(ChildProcessError, match="in a pipe exited with code"):
+        command(template, shell=True)("missing")
+
+
+@pytest.mark.parametrize(
+    ("template", "printed"),
+    [
+        ("yes {} | head -1", "a"),
+        ("echo {} | grep b | wc -l", "0"),
+        ("(cat {} || true) | wc -l", "0"),
+        ("set +o pipefail; cat {} | wc -l", "0"),
+        ("if yes {} | grep -q a; then echo found; fi", "found"),
+        ("echo {} | grep b || echo $? none", "1 none"),
+        ("echo {} | cat; mkdir -p made; echo $_", "a\nmade"),
+        ("exec 2>&1; set -x; true {} | (:) 2>/dev/null", "+ true a"),
+        ("trap 'echo last' EXIT; (trap 'echo inner' EXIT; echo {} | cat)", "a\ninner\nlast"),
+    ],
+)
+def test_pipes_that_work_give_what_bash_gives(template, printed):
+    assert command(template, shell=True)("a").lstrip() == printed
+
+
+def test_a_job_whose_pipe_failed_names_the_cause(reg):
+    Path("there").write_text("one\n")
+    jobs = reg.map(command("cat {} | wc -l", shell=True, parse="json"), ["there", "missing"]).submit(workers=1)
+    assert "in a pipe exited with code 1: cat: missing: No such file" in str(jobs.wait())
+    assert jobs.reduce("result", partial=True)["result"] == [1]
+
+
 def test_status_shows_the_end_of_a_failed_programs_stderr(tmp_path):
     noisy = command("seq {} >&2; printf 'Error: no such gene\\nExecution halted\\n' >&2; exit 3", shell=True)
     status = Registry(tmp_path / "noisy").map(noisy, [1000]).submit(workers=1).wait()
