@@ -32,12 +32,14 @@ install_missing() {
     ) >"$DIR/log/install.out" 2>&1 || die "apt failed, see $DIR/log/install.out"
 }
 
-# Print the first of N consecutive free loopback ports (below the ephemeral range).
+# Print the first of N consecutive free loopback ports (below the ephemeral range). A daemon binds
+# them seconds later, so each of pytest's processes picks from a thousand of its own.
 free_ports() {
     python3 - "$1" <<'PY'
-import contextlib, random, socket, sys
+import contextlib, os, random, socket, sys
+first = 20000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw11")[2:]) % 12)
 for _ in range(100):
-    base = random.randrange(20000, 32000)
+    base = random.randrange(first, first + 1000 - int(sys.argv[1]))
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
         for port in range(base, base + int(sys.argv[1])):
             held.enter_context(socket.socket()).bind(("127.0.0.1", port))
