@@ -1,7 +1,10 @@
 """Limits, refusals and lost replies, against the stand-ins."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
-from registry_backends import LSF, Slurm
+from registry_backends import LSF, Slurm, _commands
 from services.waiting import until
 
 from registry import RegistryError
@@ -20,6 +23,16 @@ def backend(scheduler):
     made = scheduler.backend()
     made._patience = 1
     return made
+
+
+@pytest.fixture
+def short_hang(scheduler, backend, monkeypatch):
+    """A command's time runs out as soon as it hangs. A short limit would also end one that is only slow."""
+
+    def monotonic():
+        return time.monotonic() + backend._timeout * (scheduler.folder / "hanging").exists()
+
+    monkeypatch.setattr(_commands, "time", SimpleNamespace(monotonic=monotonic))
 
 
 def states(backend, name):
@@ -65,10 +78,9 @@ def test_a_plain_refusal_is_tried_once_and_quoted(scheduler, backend, name, faul
 
 
 @pytest.mark.parametrize("fault", ["reply lost", "hang"])
-def test_a_submit_that_was_accepted_in_silence_is_adopted(scheduler, backend, name, fault):
+def test_a_submit_that_was_accepted_in_silence_is_adopted(scheduler, backend, name, fault, short_hang):
     scheduler.set(slots=0, submit_faults=["", fault])
     earlier = backend.start(SLEEP, 3, name=name, resources={})
-    backend._timeout = 2
     assert earlier + backend.start(SLEEP, 3, name=name, resources={}) == list(scheduler.tasks())
     assert len(scheduler.scripts()) == 2
 
@@ -82,11 +94,10 @@ def test_a_submit_whose_fate_is_unknown_is_not_sent_again(scheduler, backend, na
 
 
 @pytest.mark.parametrize("fault", ["failing_polls", "hanging_polls"])
-def test_no_answer_is_an_error_and_never_an_empty_queue(scheduler, backend, name, fault):
+def test_no_answer_is_an_error_and_never_an_empty_queue(scheduler, backend, name, fault, short_hang):
     scheduler.set(slots=0)
     ids = backend.start(SLEEP, 2, name=name, resources={})
     scheduler.set(**{fault: 1})
-    backend._timeout = 1.5
     with pytest.raises(RegistryError, match="gave no answer"):
         backend.poll(name)
     assert list(backend.poll(name)) == ids

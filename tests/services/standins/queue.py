@@ -58,7 +58,7 @@ class Queue:
             if fault:
                 state[fault] -= 1
         if fault == "hanging_polls":
-            time.sleep(600)
+            self._hang()
         if fault:
             raise Refused("down") if fault == "failing_polls" else SystemExit(0)
         return state["tasks"]
@@ -94,7 +94,7 @@ class Queue:
             finally:
                 os._exit(0)
         if fault == "hang":
-            time.sleep(600)
+            self._hang()
         if fault:
             raise Refused("lost")
         return job
@@ -111,6 +111,10 @@ class Queue:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(task["pid"], signal_number)
         return len(tasks)
+
+    def _hang(self):
+        open(f"{self.folder}/hanging", "w").close()
+        time.sleep(600)
 
     def _run(self, job, variables, environment, waits):
         os.setsid()
