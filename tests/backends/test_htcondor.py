@@ -63,6 +63,7 @@ def test_a_later_process_learns_why_each_worker_waits_or_has_ended(backend, name
 
     # What passed a limit does not stay in the queue.
     until(lambda: subprocess.check_output(["condor_q", "-af:j", "JobStatus"], text=True).split()[::2] == ids[1:4])
+    until(lambda: HTCondor().poll(name)[ids[1]].state == "held")  # it may start after the others have ended
     workers = until(lambda: (found := HTCondor().poll(name)).keys() == set(ids) and found[ids[3]].reason and found)
     for id_, (_, _, state, words) in zip(ids, cases, strict=True):
         assert (workers[id_].state, workers[id_].reason[: len(words)]) == (state, words)

@@ -75,6 +75,7 @@ def test_workers_queue_for_dasks_threads_and_a_cancelled_one_never_starts(dask_a
     assert backend._default_workers({"cpus": 2}) == 2
     backend.start(["bash", "-c", f"touch {tmp_path}/$BATCHREG_INDEX; exec sleep 200"], 6, name=name, resources={})
     until(lambda: sorted(worker.state for worker in backend.poll(name).values()) == ["queued"] * 2 + ["running"] * 4)
+    until(lambda: len(list(tmp_path.iterdir())) >= 4)  # a worker is running before its shell has done anything
     backend.cancel(name, [id_ for id_, worker in backend.poll(name).items() if worker.state == "queued"])
     backend.cancel(name)
     assert sorted(endings(backend, name)) == ["cancelled"] * 2 + ["killed by SIGTERM"] * 4

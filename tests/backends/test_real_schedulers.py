@@ -116,8 +116,9 @@ def test_grid_engine_explains_an_error_state(sge, name, tmp_path):
 
 def test_grid_engine_warns_before_the_wall_time(sge, name, tmp_path):
     command = ["bash", "-c", f"trap 'touch {tmp_path}/warned; exit' USR1; sleep 200 & wait"]
-    SGE().start(command, 1, name=name, resources={"walltime": 10})
-    assert until((tmp_path / "warned").exists)
+    # The warning comes a tenth of it before the kill, and a daemon that sleeps through that time only kills.
+    SGE().start(command, 1, name=name, resources={"walltime": 40})
+    assert until((tmp_path / "warned").exists, timeout=120)
 
 
 def test_grid_engine_names_the_wall_time_as_the_cause(sge, name):

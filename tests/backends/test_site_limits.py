@@ -49,7 +49,8 @@ def submit_unattended(reg, chunks, **resources):
 
 def test_a_quota_keeps_places_for_the_steward_and_its_successor(reg, limited_slurm):
     with pytest.warns(UserWarning, match="2 workers, so that its steward fits in your quota.*SubmitJob"):
-        submit_unattended(reg, 6, extra=[new_qos("MaxSubmitJobsPerUser=3")])
+        # The first workers must still fill the quota when the steward is submitted.
+        submit_unattended(reg, 6, walltime=["8s", "1min"], extra=[new_qos("MaxSubmitJobsPerUser=3")])
     assert not any(steward.problem for steward in reg._store.log.read().stewards.values())
 
 
@@ -108,6 +109,9 @@ def test_one_job_has_many_nodes_and_outlives_one_of_them(reg, slurm):
     kill([each for each in worker_processes() if node_of(each) == node])
     ask("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
     try:
+        until(lambda: node not in map(node_of, worker_processes()))
+        with pytest.raises(TimeoutError):  # this frees its chunk, before the others can run out of work and leave
+            jobs.wait(0)
         Path("go").touch()
         assert counts(jobs.wait(120)) == {"done": 30}
         assert node not in set(jobs.results())

@@ -83,7 +83,8 @@ def test_slurms_own_wall_time_kill(cluster, study):
     # The worker was told of no wall time, so it doesn't stop first.
     first, _ = submit_and_hold(study)
     slurm_says("scontrol", "update", f"jobid={first}", "endtime=now+1")
-    until(lambda: first in queue("%i", "timeout"), timeout=150)
+    # Slurm may purge it two seconds after it has ended.
+    until(lambda: first in queue("%i", "timeout") or first not in queue("%i", "all"), timeout=150)
     study.open_gate()
     assert study.is_exact()
     assert study.repeats() <= {10, 30}

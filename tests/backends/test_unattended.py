@@ -207,5 +207,6 @@ def test_it_works_with_a_backend_of_the_users_own_and_hands_on_the_submitters_en
     first, second = Path("seen").read_text().splitlines()
     assert (first, first.split()[:2]) == (second, ["hunter-two", "+"])
     assert counts(Registry("reg").status()) == {"done": 1}
+    until(lambda: not worker_processes())  # till then, temporary files come and go
     for folder, _, names in os.walk("reg"):
         assert not any(b"hunter-two" in Path(folder, name).read_bytes() for name in names)

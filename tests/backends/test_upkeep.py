@@ -34,8 +34,9 @@ def test_an_error_in_looking_after_workers_is_told_once_and_does_not_end_it(reg,
 
     monkeypatch.setattr(Driver, "keep_warm", fail)
     with pytest.warns(UserWarning, match="warm workers.*odd") as caught, reg.workers(1):
-        until(lambda: len(tries) == 2)
-    assert len(caught) == 1
+        until(lambda: len(tries) >= 2)
+    # The garbage of earlier tests may add a ResourceWarning.
+    assert len([each for each in caught if each.category is not ResourceWarning]) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*temporary folder")

@@ -111,6 +111,7 @@ def test_workers_that_cannot_start_lose_each_round_with_the_reason(reg):
 def test_on_leaving_they_finish_what_was_submitted_and_end(reg):
     with reg.workers(1):
         jobs = reg.map(square, range(3), const={"held": [0]}).submit()
+    until(Path("held").exists)  # a process that is in the middle of an exec can't be told as a worker
     release()
     workers_end()
     assert counts(jobs.status()) == {"done": 3}
@@ -139,12 +140,12 @@ def test_when_the_driver_is_killed_they_do_the_same(site, monkeypatch):
 
 
 def test_they_end_when_a_driver_on_another_machine_falls_silent(reg, monkeypatch):
-    configure("lost_after = 4")
+    configure("lost_after = 6")  # the lease is renewed every two seconds, so it may be four late
     elsewhere = {**identify(), "machine": "another/machine"}
     monkeypatch.setattr("registry.base.process.identify", lambda: elsewhere)
     with reg.workers(1):
         assert_squares(reg.map(square, range(2)).submit(), range(2))
-        until(lambda: time.time() > pool().launches[0].time + 6)
+        until(lambda: time.time() > pool().launches[0].time + 8)
         assert (len(pool().launches), bool(worker_processes())) == (1, True)
         with monkeypatch.context() as silent:
             silent.setattr("registry.supervise.pools.write_lease", lambda *_: None)

@@ -62,7 +62,6 @@ def test_results_that_show_after_the_job_has_left_the_queue_are_waited_for(sched
 
 
 def test_only_running_out_of_memory_climbs_the_memory_ladder(scheduler, study):
-    study.configure("slurm", lost_after=1)
     study.submit(1, held=True, resources={"memory": ["1GB", "2GB", "4GB"], "walltime": ["1h", "2h"]})
     for launch, cause in enumerate(["preempted"] * 5 + ["memory"], 1):
         study.wait_at_gate(launch)
@@ -142,6 +141,7 @@ def test_a_job_that_is_forgotten_before_it_starts_is_replaced(scheduler, study):
     scheduler.set(slots=0)
     study.submit(2)
     scheduler.set(tasks=[], slots=2)
+    until(lambda: study.reg.status().lost == 40)  # or one look may find only one of the two overdue
     assert study.is_exact()
     assert len(scheduler.scripts()) == 2
 
@@ -157,6 +157,7 @@ def test_a_submit_that_timed_out_is_adopted(scheduler, study, polls_fail):
 def test_a_submit_that_never_arrived_is_made_good(scheduler, study):
     scheduler.set(submit_faults=["request lost"], failing_polls=1)
     study.submit(2)
+    until(lambda: study.reg.status().lost == 40)  # or one look may find only one of the two overdue
     assert study.is_exact()
     assert len(scheduler.scripts()) == 1
 
