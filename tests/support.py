@@ -12,6 +12,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 
+_seen_workers = set()  # (test, process): one that is ending loses its environment before it counts as dead
+
 
 def until(condition, timeout=60):
     """Wait for a condition, and return its value."""
@@ -47,16 +49,23 @@ def configure(text):
 
 def worker_processes():
     """The live processes of the workers that this test started, and all that those started."""
-    found = []
-    for process in psutil.process_iter():
+    found, test = [], os.environ["BATCHREG_TEST"]
+    for pid in psutil.pids():  # `process_iter` may give an ended process for a new one with its id
         with suppress(psutil.Error):
-            environment = process.environ()
-            is_ours = (
-                environment.get("BATCHREG_TEST") == os.environ["BATCHREG_TEST"] and "BATCHREG_INDEX" in environment
-            )
+            process = psutil.Process(pid)
+            is_ours = (test, process) in _seen_workers or _is_worker_of(test, process)
             if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                _seen_workers.add((test, process))
                 found.append(process)
     return found
+
+
+def _is_worker_of(test, process):
+    deadline = time.monotonic() + 3
+    # An environment reads empty during exec.
+    while not (environment := process.environ()) and process.cwd().startswith(test) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return environment.get("BATCHREG_TEST") == test and "BATCHREG_INDEX" in environment
 
 
 def command_of(process):

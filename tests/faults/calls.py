@@ -23,7 +23,24 @@ def hold(until="go"):
     """Block until the test makes that file. The file `held` tells it that a call has got here."""
     if not os.path.exists(until):
         Path("held").touch()
-    while not os.path.exists(until):
+    await_file(until)
+
+
+def await_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+
+def await_keeper():
+    """Block until the keeper has looked at this call twice. It sleeps once after each look."""
+
+    def sleeps():
+        return int(
+            Path(f"/proc/{os.getppid()}/status").read_text().partition("\nvoluntary_ctxt_switches:")[2].split()[0]
+        )
+
+    enough = sleeps() + 3
+    while sleeps() < enough:
         time.sleep(0.01)
 
 

@@ -21,11 +21,18 @@ class Worker(NamedTuple):
 
 
 def held_worker():
-    """The one worker, once a call of its is in `hold`."""
+    """The one worker, once a call of its is in `hold` and its supervisor has dealt with the calls before."""
     until(Path("held").exists)
     Path("held").unlink()
     processes = worker_processes()
-    (supervisor,) = [process for process in processes if process.parent() not in processes]
+    pids, tops = {process.pid for process in processes}, []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # a call's own program may have ended since
+            if process.ppid() not in pids:
+                tops.append(process)
+    (supervisor,) = tops
+    # It sleeps only when its child has sent nothing more, and no flush is under way.
+    until(lambda: supervisor.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP))
     (keeper,) = supervisor.children()
     return Worker(supervisor, keeper, min(keeper.children(), key=psutil.Process.create_time))
 

@@ -32,9 +32,9 @@ def leaks_nothing(x):
     return {"pid": os.getpid()}
 
 
-def needs(x, megabytes):
+def needs(x, megabytes, seconds=0.5):
     if x == 3:
         held = b"x" * (megabytes * 10**6)
-        time.sleep(0.5)
+        time.sleep(seconds)
         del held
     return x * x

@@ -250,6 +250,7 @@ PHASES = {
 def in_a_fork(action, arming=""):
     """Returns its exit code. A fault may raise a RegistryError, but no other."""
     global armed
+    ended, alive = os.pipe()  # all forks below hold it open, also the child of a killed supervisor
     if not (pid := os.fork()):
         armed, code = arming, 0
         try:
@@ -262,6 +263,9 @@ def in_a_fork(action, arming=""):
             os._exit(code)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     forked.await_all()
+    os.close(alive)
+    os.read(ended, 1)
+    os.close(ended)
     return code
 
 

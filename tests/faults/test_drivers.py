@@ -88,9 +88,11 @@ def test_ctrl_c_stops_the_waiting_and_not_the_jobs(interruptible):
     script = write_script("""
         from faults.calls import square
         from registry import Registry
+        from registry_backends.local import Local
 
         jobs = Registry("reg").map(square, range(5), const={"held": [3]}).submit(chunks=1)
-        print("waiting", flush=True)
+        poll = Local.poll
+        Local.poll = lambda *arguments: print("waiting", flush=True) or poll(*arguments)  # from within the wait
         jobs.wait()
     """)
     with driver(script) as waiting:

@@ -43,8 +43,10 @@ def states_in(reg):
     return {row["x"]: row["job_state"] for row in reg.reduce("SELECT * FROM jobs").to_pylist()}
 
 
-def is_steward(process):
-    return any("registry.supervise.steward_process" in word for word in command_of(process))
+def may_be_steward(process):
+    """A command line reads empty during exec."""
+    command = command_of(process)
+    return not command or any("registry.supervise.steward_process" in word for word in command)
 
 
 class Study(RuleBasedStateMachine):
@@ -135,7 +137,7 @@ class Study(RuleBasedStateMachine):
         self.wait()
         self.reset(xs := set(self.model))
         self.submit(xs, 2, 2, True)
-        workers = [each for each in worker_processes() if not is_steward(each)]
+        workers = [each for each in worker_processes() if not may_be_steward(each)]
         kill(sorted(workers, key=lambda process: process.pid)[which::2])
         until(lambda: Registry("reg", readonly=True).status().done == len(xs))
         self.move(xs, ["submitted"], "done")

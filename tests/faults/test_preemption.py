@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from faults.calls import hold, note, noted, square
+from faults.calls import await_keeper, hold, note, noted, square
 from faults.kit import assert_squares, held_worker, job, kill, release, workers_end
 from support import configure, counts, until
 
@@ -81,7 +81,11 @@ def stops_early(x):
 @pytest.mark.parametrize("order", [1, -1], ids=["from the top", "from the child"])
 def test_what_a_call_returns_after_a_stop_signal_does_not_count(reg, order, run_once):
     jobs = reg.map(stops_early, [3]).submit(run_once=run_once, crash_limit=1)
-    kill(held_worker()[::order], signal.SIGTERM)
+    worker = held_worker()
+    if order == -1:
+        worker.supervisor.suspend()  # it gives a signal only 0.1 s to spread, and this process may stall for longer
+    kill(worker[::order], signal.SIGTERM)
+    kill([worker.supervisor], signal.SIGCONT)
 
     if run_once:
         assert counts(jobs.wait(60)) == {"lost": 1}
@@ -122,6 +126,7 @@ def test_a_checkpoint_is_progress_for_a_call_longer_than_the_wall_time(reg):
 def fast_then_slow(x):
     if x >= 50_000:
         time.sleep(0.1)
+        await_keeper()  # which ends the burst
     if x == 50_003:
         hold()
     return x * x

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from faults.calls import hold, note, noted
+from faults.calls import await_file, hold, note, noted
 from faults.kit import ByHand, assert_squares, held_worker, kill, release, workers_end
 from support import counts, until
 
@@ -16,6 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*temporary folder")
 def held_at(x, held):
     note(x)
     time.sleep(0.001)  # so that each is a burst: within one, the call after a running one is never offered
+    if x == 39 and 0 in held:
+        await_file("holder.0")  # or this worker may ask for more, and leave, while the other is still starting
     if x in held:
         Path(f"holder.{x}").write_text(str(os.getppid()))
         hold()
@@ -114,8 +116,8 @@ def megabyte(x):
 def test_large_results_go_straight_to_parquet_and_outlast_a_kill(reg):
     jobs = reg.map(megabyte, range(50)).submit(chunks=1)
     worker = held_worker()
+    until(lambda: list(Path("reg").glob("runs/*/data/*.parquet")))  # a first flush may be small enough for a buffer
     done = until(lambda: jobs.status().done)
-    assert list(Path("reg").glob("runs/*/data/*.parquet"))
     kill(worker)
     workers_end()
     release()

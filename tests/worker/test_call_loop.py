@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-from faults.calls import hold
+from faults.calls import await_file, hold
 from faults.kit import release
 from support import counts, until
 
@@ -94,12 +94,15 @@ def test_the_quickest_calls_still_know_their_job_and_fail_alone(reg):
 
 
 def test_a_slow_call_among_the_quickest_is_named_and_holds_back_no_other(reg):
-    def slow():
+    def slow(x):
+        if x == 399_999:
+            await_file("held")  # or this worker may ask for more, and leave, before the other has any to offer
+            return x
         print("slow", flush=True)
         hold()
 
     def f(x):
-        return slow() if x == 100_003 else x
+        return slow(x) if x in (100_003, 399_999) else x
 
     jobs = reg.map(f, range(400_000)).submit(chunks=2, workers=2, flush_interval=0)
     try:

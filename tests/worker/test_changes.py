@@ -19,6 +19,7 @@ def named(fn, **const):
 
 
 def test_what_calls_change_is_named():
+    """Each change shows after every call, since a slow look may be the only one."""
     write_script("SEEN = []\nSAME = [1]\ndef note(x): SEEN.append(x + SAME[0])", "helpers.py")
     script = """
 import helpers
@@ -27,7 +28,7 @@ ASSIGNED, SCALED, FRAME, NESTED = opened(), opened(), pd.DataFrame({"a": [1]}), 
 class Tally:
     total = 0
     def add(self, x):
-        Tally.total += x
+        Tally.total += 1
 def make():
     calls = 0
     def change(x, weights, memo={}):
@@ -36,7 +37,7 @@ def make():
         COUNT, MADE, calls, memo[x] = COUNT + 1, x, calls + 1, x
         LARGE[77] = weights[-1] = ASSIGNED.t[0] = FRAME.loc[0, "a"] = 5
         SCALED.t.values[:] *= 2
-        SHUFFLED[[0, 1]] = SHUFFLED[[1, 0]]
+        SHUFFLED[[0, x + 1]] = SHUFFLED[[x + 1, 0]]
         GRAPH.add_node(10), NESTED["a"].append(x), Tally().add(x), helpers.note(x)
     return change
 named(make(), weights=np.ones(200_000))

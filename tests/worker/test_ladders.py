@@ -18,7 +18,7 @@ def test_a_call_that_runs_out_of_memory_takes_the_next_step(reg, workers):
 
 
 def test_a_call_that_outgrows_the_last_step_fails_alone(reg):
-    jobs = reg.map(needs, range(10), const={"megabytes": 300})
+    jobs = reg.map(needs, range(10), const={"megabytes": 300, "seconds": 600})
 
     assert counts(jobs.submit(chunks=1, resources={"memory": ["150MB", "250MB"]}).wait(60)) == {"done": 9, "failed": 1}
     assert job(jobs, 3)["job_error_kind"] == "memory"

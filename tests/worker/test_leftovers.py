@@ -178,6 +178,7 @@ def test_a_changed_const_is_recorded_and_an_unchanged_one_is_not(reg):
     from scipy import sparse, stats
 
     def uses(x, weights, seen, large, frame, matrix, law, same):
+        sys.modules["registry.worker.child.changes"]._FREE_SECONDS = 600  # or a slow look is the last one
         weights += x == 7
         seen.append(x)
         return float(

@@ -80,7 +80,7 @@ def test_a_timeout_ends_the_calls_children_while_the_worker_goes_on(reg):
 def test_a_worker_of_several_processes_loses_one(reg, victim):
     jobs = reg.map(holds_with_children, [3, 4]).submit(chunks=2, workers=1, resources={"processes": 2})
     until(lambda: sum(command_of(process)[:1] == ["sleep"] for process in worker_processes()) == 4)
-    (first,) = [p for p in worker_processes() if p.ppid() == psutil.Process().pid]
+    (first,) = set(worker_processes()) & set(psutil.Process().children())
     process = first if victim == "first process" else first.children()[0]
     below = process.children(recursive=True)
 
