@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from edits.study import called, calls, run, write
+from faults.kit import workers_end
 from support import configure, files_in, run_python, run_script, until
 
 from registry import ChangedError, Registry, RegistryError, command, grid, groups
@@ -316,6 +317,7 @@ def test_an_ordinary_script_raises_no_alarm_in_another_allocation_or_in_a_copy(m
     os.mkdir("first"), monkeypatch.chdir("first")
     write("input.txt", "x"), write("kernel.py", "import numba\n@numba.njit(cache=True)\ndef twice(n): return 2 * n")
     assert run_script(ORDINARY, env={"SLURM_JOB_ID": "1"}) == "0 151 153 155"
+    workers_end()  # a last heartbeat may still be a draft
     shutil.copytree(".", "../second", copy_function=shutil.copy), monkeypatch.chdir("../second")
     assert run_script(ORDINARY, env={"SLURM_JOB_ID": "2"}) == "3 151 153 155"
 

@@ -18,7 +18,8 @@ def draw(a, b):
 
 
 def gated(x, gate):
-    time.sleep(0.06 if x == 24 else 0)  # quick calls may wait behind one that blocks; a slow one does not
+    # Each call is slow enough to be a burst of its own, and the last before the gate to be handed over.
+    time.sleep(0.06 if x == 24 else 0.001)
     while x >= 25 and not os.path.exists(gate):
         time.sleep(0.01)
     return x

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import run_script, until
+from support import counts, run_script, until
 
 from registry import Registry, RegistryError
 
@@ -61,7 +61,7 @@ def test_a_tick_of_wait_costs_the_same_however_many_chunks_are_finished(slowfs, 
     direct = Registry(mount.replace(slowfs.env["TB_SLOWFS"], slowfs.env["TB_SLOWFS_BACKING"]))
     jobs = direct.map(last_one_waits, range(200), const={"gate": str(tmp_path / "gate")})
     jobs.submit(chunks=200, workers=1, cost="200 - x // 199")  # chunks that are planned by cost are never joined
-    until(lambda: direct.status().done == 199)
+    until(lambda: counts(direct.status()) == {"done": 199, "running": 1})
     reg = Registry(mount)
     assert operations(slowfs, tick) >= 200
     assert operations(slowfs, tick) <= 6

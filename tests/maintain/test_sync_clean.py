@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+from faults.kit import workers_end
 from support import ROOT, counts, files_in, run_python, until
 
 from registry import Registry, RegistryError, current_job
@@ -29,6 +30,7 @@ def age(folder, seconds):
 
 def test_a_finished_registry_becomes_a_few_files_and_says_the_same(reg):
     reg.map(noisy, range(3000)).submit(chunks=300, cost="1", workers=1).wait()  # so that none is joined or split
+    workers_end()  # a last heartbeat may still be a draft
     questions = ["FROM jobs ORDER BY job_id", "FROM results ORDER BY job_id"]
     before = [reg.reduce(question, partial=True).to_pylist() for question in questions]
     many = files_in("reg")
@@ -47,6 +49,7 @@ def test_a_finished_registry_becomes_a_few_files_and_says_the_same(reg):
 
 def test_the_grace_period_runs_from_the_last_need_and_not_from_the_writing(reg):
     reg.map(abs, range(100)).submit(chunks=4).wait()
+    workers_end()
     age("reg/runs", 7200)
     connection = reg.connect()
     reg.sync()
@@ -64,7 +67,7 @@ def test_a_reader_older_than_the_grace_period_gets_an_error(reg):
 
 def test_beside_running_workers(reg, tmp_path):
     jobs = reg.map(gated, range(100), const={"gate": str(tmp_path / "gate")}).submit(chunks=10, workers=2)
-    until(lambda: jobs.status().done == 50)
+    until(lambda: counts(jobs.status()) == {"done": 50, "running": 2, "queued": 48})  # so the done ones are sealed
     assert reg.sync().jobs == 50
     reg.clean(older_than=0)
     assert jobs.status().done == 50
@@ -112,6 +115,7 @@ def test_files_follow_the_umask():
     try:
         reg = Registry("shared")
         reg.map(abs, [1, -2, 3]).submit().wait()
+        workers_end()
         reg.sync()
     finally:
         os.umask(before)

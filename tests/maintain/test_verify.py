@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from faults.kit import workers_end
 from support import counts, files_in
 
 from registry import Registry, RegistryError
@@ -26,7 +27,7 @@ def half(x):
 @HARMS
 @pytest.mark.parametrize("synced", [False, True])
 def test_damaged_results_are_named_never_read_and_run_again(reg, harm, synced):
-    reg.map(half, range(400)).submit(chunks=4).wait()
+    reg.map(half, range(400)).submit(chunks=4, workers=1).wait()  # a second worker could split a chunk
     if synced:
         reg.sync()
     path = next(Path("reg").glob("results/0/*" if synced else "runs/*/data/2.*"))
@@ -65,6 +66,7 @@ def test_files_too_large_to_check_in_a_query_still_give_no_shorter_answer(reg, h
 @HARMS
 def test_every_needed_file_is_checked(reg, harm):
     reg.map(half, [3, 1, 2]).submit().wait()
+    workers_end()  # a wait does not outlast a worker that got no chunk, which still beats
     reg.map(half, [2, 3])
     reg.sync()
     reg.clean(older_than=0)
@@ -92,8 +94,9 @@ def test_purged_arguments_and_code_come_back_with_the_same_map_call(reg):
 
 
 def test_a_damaged_step_of_an_open_submission_costs_its_chunk(reg):
-    reg.map(half, range(40)).submit(chunks=4)
+    reg.map(half, range(40)).submit(chunks=4, workers=1)  # a second worker could split a chunk
     Registry("reg", readonly=True).wait()
+    workers_end()  # a flush ends the wait before the seal
     flip(next(Path("reg").glob("runs/*/chunks/1.1")))
     fresh = Registry("reg")
     with pytest.raises(RegistryError, match="verify"):

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from faults.kit import workers_end
 from support import counts, files_in, run_python, until
 
 from registry import ChangedError, Registry, RegistryError, current_job, grid, groups
@@ -127,6 +128,7 @@ def test_upkeep_between_rounds_of_warm_workers(reg):
         assert counts(tidied_copy(reg).status()) == {"done": 1}
         pids |= set(reg.map(pid, [1]).submit().results())
     assert len(pids) == 1
+    workers_end()
     Registry("copy").sync()
     assert counts(tidied_copy(reg).status()) == {"done": 2}
     assert [path for path in files_in("reg") if path.startswith("runs/") and "history" not in path] == []
@@ -224,6 +226,7 @@ def test_a_damaged_step_costs_nothing_that_was_split_off_and_finished(reg):
     finally:
         Path("go").touch()
     Registry("reg", readonly=True).wait()
+    workers_end()  # a flush ends the wait before the seal
     (run,) = reg._store.snapshot().runs.values()
     own = sum(len(each.done) for each in run.steps[0].result_files)
     Path("reg/runs", run.submission.id, f"chunks/0.{run.steps[0].number}").write_bytes(b"damaged")

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -248,9 +249,11 @@ def test_a_run_that_is_live_during_the_upgrade_loses_no_record_and_counts_none_t
         until(lambda: sum(calls()[x] for x in range(30, 400, 100)) == 2)
         written = {row["x"] for row in reg["triple"].reduce("x", partial=True).to_pylist()}
         assert written and marker()["format"] == 1
+        kill(worker_processes(), signal.SIGSTOP)  # they end as soon as they see the upgrade
         reg.map(abs, [1])
         assert marker()["format"] == 2 and worker_processes()
     finally:
+        kill(worker_processes(), signal.SIGCONT)
         Path("go").touch()
     reg["triple"].submit(workers=4)  # new workers, beside the old ones for as long as those last
     assert counts(reg["triple"].wait()) == {"done": 400}

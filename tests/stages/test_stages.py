@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
+from faults.kit import workers_end
 from stages.steps import add_one, calls, share, square, total
 from support import counts, files_in
 
@@ -30,6 +31,7 @@ def test_a_stage_waits_for_its_rows_and_a_finished_script_writes_nothing(reg):
     Path("hold").unlink()
     assert list(stage.results()) == [{"z": z} for z in (1, 2, 5, 10)]
     assert (calls(), reg.wait().waiting, len(stage)) == ({"square": 4, "add_one": 4}, 0, 4)
+    workers_end()  # a last heartbeat may still be a draft
     before = files_in("reg")
     again = Registry("reg")
     assert chain(again, range(4))[1].submit(**DRIVEN).reduce("sum(z)").item() == 18

@@ -18,7 +18,7 @@ def in_step(x):
     note(x)
     if x >= 4:
         hold(f"go.{x}" if x < 7 else "go")
-        time.sleep(0.06)
+    time.sleep(0.06 if x >= 4 else 0.001)  # so that each call is a burst of its own
     return x * x
 
 

@@ -7,19 +7,39 @@ import signal
 import time
 import urllib.request
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from faults.kit import kill
 from services.billing import Service
-from support import counts, run_python, until, worker_processes
+from support import counts, run_python, until, worker_processes, write_script
 
 from registry import current_job
+from registry.dispatch import closing
+from registry.store.format.commits import CancelCommit
+from registry.store.format.submissions import read_beat
+
+
+class HoldingService(Service):
+    """While it `holds`, paid calls stay in flight."""
+
+    holds = False
+
+    async def _answer(self, *request):
+        status, answer = await super()._answer(*request)
+        while self.holds and status == 200:
+            self.in_flight += 1
+            await asyncio.sleep(0.01)
+            self.in_flight -= 1
+        return status, answer
 
 
 @pytest.fixture
 def service():
-    service = Service(retry_after=0.2)
+    service = HoldingService(retry_after=0.2)
     yield service
+    service.holds = False
     service.close()
 
 
@@ -47,8 +67,23 @@ def fetch(n, url, seconds=0.0, refuse=0):
     return n
 
 
+def six_in_flight(reg, service):
+    service.holds = True
+    jobs = reg.map(fetch, range(12), const={"url": service.url, "seconds": 0.2}).submit(concurrency=6)
+    until(lambda: service.in_flight == 6)
+    return jobs
+
+
+def has_heard_of_the_cancel(reg):
+    (key,) = reg._store.log.read().submissions
+    return read_beat(reg._store.files, key, "0.0.0").finishing
+
+
 def test_each_call_in_flight_is_a_job_of_its_own(reg, service):
+    service.holds = True
     jobs = reg.map(ask, range(100), const={"url": service.url, "seconds": 0.4}).submit(concurrency=50, retries=1)
+    until(lambda: service.most_in_flight >= 50)
+    service.holds = False
     assert (counts(jobs.wait()), service.most_in_flight) == ({"done": 99, "failed": 1}, 50)
     assert list(jobs.results(default=9)) == list(range(100))
     assert (reg.log(3), reg.log(9), jobs.errors()["job_error"]) == (
@@ -97,6 +132,37 @@ def test_a_call_that_is_always_throttled_fails_alone(reg, service):
     assert service.refused["0"] == 10
 
 
+SKIPPING_CLOCK = """
+    import os, time
+    time.monotonic = lambda real=time.monotonic: real() + os.path.getsize({path!r})
+"""
+
+
+def test_jobs_fail_with_the_services_error_once_nothing_has_got_through_for_ten_minutes(reg, service, monkeypatch):
+    def is_refused_twice_more():
+        """The second try shows that the worker has judged the first."""
+        before = service.refused.total()
+        until(lambda: service.refused.total() >= before + 2)
+
+    skipped = write_script("", "clock/skipped")  # the worker's clock is ahead by a second for each byte
+    write_script(SKIPPING_CLOCK.format(path=str(skipped)), "clock/sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(skipped.parent), prepend=os.pathsep)
+    jobs = reg.map(fetch, range(5), const={"url": service.url, "refuse": 10**6})
+    jobs.submit(workers=1, chunks=1, limits={"calls": "100/s"})
+    try:
+        is_refused_twice_more()
+        os.truncate(skipped, 540)
+        is_refused_twice_more()
+        assert jobs.status().failed == 0
+        os.truncate(skipped, 600)
+        assert counts(jobs.wait(60)) == {"failed": 5}
+    finally:
+        jobs.cancel()
+    errors = jobs.reduce("SELECT DISTINCT job_error FROM jobs")["job_error"]
+    assert len(errors) == 1 and "HTTP Error 429" in errors[0]
+    assert not service.paid
+
+
 def test_a_total_holds_for_all_workers_and_stages_and_the_next_submit_takes_the_rest(reg, service):
     first = reg.map(fetch, range(30), const={"url": service.url})
     second = reg.map(fetch, first.select("n + 100 AS n"), const={"url": service.url}, name="second")
@@ -108,8 +174,9 @@ def test_a_total_holds_for_all_workers_and_stages_and_the_next_submit_takes_the_
 
 
 def test_a_rate_holds_for_all_workers(reg, service):
+    # After a stall, all the calls in flight reach the service at once, so there are few.
     jobs = reg.map(fetch, range(80), const={"url": service.url}).submit(
-        workers=2, concurrency=8, limits={"calls": "40/s"}
+        workers=2, concurrency=2, limits={"calls": "40/s"}
     )
     assert counts(jobs.wait()) == {"done": 80}
     assert max(sum(0 <= each - start < 1 for each in service.times) for start in service.times) <= 52
@@ -117,15 +184,31 @@ def test_a_rate_holds_for_all_workers(reg, service):
 
 @pytest.mark.parametrize("how", ["cancel", "signal"])
 def test_calls_in_flight_finish_and_count_when_the_run_is_stopped(reg, service, how):
-    jobs = reg.map(fetch, range(12), const={"url": service.url, "seconds": 1}).submit(concurrency=6)
-    until(lambda: service.in_flight == 6)
+    jobs = six_in_flight(reg, service)
     if how == "cancel":
-        jobs.cancel()
+        with ThreadPoolExecutor(1) as thread:
+            cancelling = thread.submit(jobs.cancel)
+            until(lambda: has_heard_of_the_cancel(reg))
+            service.holds = False
+            cancelling.result()
         assert counts(jobs.status()) == {"done": 6, "cancelled": 6}
         jobs.submit(concurrency=6)
     else:
         kill(worker_processes(), signal.SIGTERM)
+        service.holds = False
     assert (list(jobs.results()), set(service.paid.values())) == (list(range(12)), {1})
+
+
+def test_a_wait_counts_the_results_that_land_while_it_closes_a_cancelled_run(reg, service, monkeypatch):
+    def release_and_await(*arguments):
+        service.holds = False
+        await_last_flushes(*arguments)
+
+    jobs, await_last_flushes = six_in_flight(reg, service), closing._await_last_flushes
+    reg._store.log.commit(lambda state: CancelCommit(state.jobs))  # as a worker does at a limit: it closes nothing
+    until(lambda: has_heard_of_the_cancel(reg))
+    monkeypatch.setattr(closing, "_await_last_flushes", release_and_await)
+    assert counts(jobs.wait()) == {"done": 6, "cancelled": 6}
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -138,7 +221,7 @@ def test_a_crash_and_a_timeout_cost_only_their_own_jobs(reg, is_async):
         await asyncio.sleep({2: 60, 4: 0.05}.get(n, 0.1))
         return os._exit(3) if n == 4 else n
 
-    jobs = reg.map(awaiting if is_async else blocking, range(8)).submit(concurrency=4, call_timeout=1, crash_limit=1)
+    jobs = reg.map(awaiting if is_async else blocking, range(8)).submit(concurrency=4, call_timeout=4, crash_limit=1)
     assert list(jobs.results(default=None)) == [0, 1, None, 3, None, 5, 6, 7]
     assert jobs.reduce("SELECT job_error_kind AS k FROM jobs WHERE k IS NOT NULL ORDER BY n")["k"] == [
         "timeout",
@@ -158,7 +241,6 @@ def test_an_executor_and_debug_take_an_async_function(reg):
 
 def test_a_seeded_async_call_draws_what_a_plain_one_does_and_sees_its_own_file(reg):
     import random
-    from pathlib import Path
 
     def plain(n):
         return random.random(), Path(f"{n}.txt").read_text()
