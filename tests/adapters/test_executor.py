@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faults.kit import workers_end
 from support import bytes_stored, counts, run_script, until, write_script
 
 from registry import Registry, RegistryError
@@ -214,6 +215,7 @@ def test_another_run_makes_only_the_missing_and_failed_calls(reg, new_run):
 
 
 PROGRAM = """
+import os
 from registry import Registry
 RATE, TABLE, FLOOR = {}, [1], {}
 def scaled(x):
@@ -231,7 +233,8 @@ row = [1]
 out.append(pool.submit(sum, row))
 row.append(9)
 for future in out:  # and no shutdown: the program ends when they have
-    future.add_done_callback(lambda done: print(out.index(done), done.result()))
+    # One write for a line: this thread runs the callbacks of futures that are done, beside the executor's.
+    future.add_done_callback(lambda done: os.write(1, b"%d %d\\n" % (out.index(done), done.result())))
 """
 
 
@@ -257,6 +260,7 @@ def test_a_large_argument_is_stored_once_and_each_call_has_its_own(reg, pool):
     assert [each.result() for each in submitted] == [(first + i, last + i) for i in range(12)]
     assert list(pool.map(spoil, [data] * 3, [20, 21, 22])) == [(first + i, last + i) for i in (20, 21, 22)]
     pool.shutdown()
+    workers_end()
     reg.clean(older_than=0)
     assert data.nbytes < bytes_stored("reg") < 1.2 * data.nbytes
     data[-1] = 7

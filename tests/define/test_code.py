@@ -97,7 +97,8 @@ def test_a_notebook_cell_can_be_run_twice(project):
     from jupyter_client.manager import KernelManager
 
     environment = {**os.environ, "IPYTHONDIR": str(project.folder / "ipython")}
-    manager = KernelManager(ip="127.0.0.1", connection_file=str(project.folder / "kernel.json"))
+    # Not TCP: another process can take a port between its being chosen and the kernel's binding it.
+    manager = KernelManager(transport="ipc", ip="kernel", connection_file=str(project.folder / "kernel.json"))
     manager.start_kernel(cwd=str(project.folder), env=environment)
     client = manager.client()
     try:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from faults.kit import workers_end
 from support import files_in, run_python, run_script, write_script
 
 from registry import Registry, grid
@@ -64,6 +65,7 @@ assert reg.log(1) == "INFO!record 1\\n", reg.log(1)
 
 def test_a_call_has_the_scripts_settings_and_nothing_is_imported_for_them():
     assert run_python(write_script(SETTINGS)).stderr == ""
+    workers_end()
     before = files_in("reg")
     run_script(SETTINGS)
     assert files_in("reg") == before
@@ -103,6 +105,7 @@ def test_new_jobs_get_the_order_that_their_map_was_given():
         return list(jobs.submit().results())
 
     assert mapped(0, "ab") + mapped(1, "ba") == ["ab", "ba"]
+    workers_end()
     before = files_in("reg")
     assert mapped(1, "ba") == ["ba"] and files_in("reg") == before
 

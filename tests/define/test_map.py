@@ -13,6 +13,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from faults.kit import workers_end
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import counts, files_in
@@ -227,6 +228,7 @@ def test_a_read_only_registry_is_fully_inspected_and_never_written(reg):
     reg.map(abs, [-1, "x"]).submit()
     viewer = Registry("reg", readonly=True)
     assert counts(viewer.wait()) == {"done": 1, "failed": 1}
+    workers_end()
     before = [path for path in files_in("reg") if "/beats/" not in path]
     assert (viewer.result(0), len(viewer.errors()), viewer.verify().ok, len(viewer.where("true"))) == (1, 1, True, 2)
     writes = [viewer.submit, viewer.cancel, viewer.jobs.reset, viewer.jobs.remove, viewer.sync, viewer.clean]

@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from faults.kit import workers_end
 from support import ROOT
 
 from registry import Registry, RegistryError, grid, groups
@@ -56,6 +57,7 @@ def contents(path):
 
 
 def leaks():
+    workers_end()  # or the draft of a last heartbeat may go between being listed and being read
     spellings = re.compile(b"|".join(re.escape(START.encode(encoding)) for encoding in ("ascii", "utf-32-le")))
     return [path for path in Path().rglob("*") if path.is_file() and spellings.search(contents(path))]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from faults.kit import workers_end
 from support import counts, files_in, run_script
 
 from registry import ChangedError, grid, groups
@@ -23,6 +24,7 @@ def write(**texts):
 def test_an_edited_file_is_a_change_to_its_jobs_alone(reg):
     args = grid(path=write(a="1", b="2"), k=[0, 1])
     reg.map(text_of, args, track="path").submit().wait()
+    workers_end()
     before = files_in("reg")
     reg.map(text_of, args, track="path")
     assert files_in("reg") == before

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from display.pages import report, rows, section, text
+from faults.kit import workers_end
 from support import until
 
 from registry import grid
@@ -20,7 +21,10 @@ def fit(n, method, rep):
 
 def test_the_report_tells_how_a_run_went(reg):
     reg.map(fit, grid(n=[10, 20], method=["ols", "lasso", "ridge"], rep=range(16)))
-    reg.submit(4, workers=1, recycle_calls=40).wait()
+    reg.submit(4, workers=1, recycle_calls=40)
+    until(lambda: (status := reg.status()).done + status.failed == 96)
+    workers_end()  # a wait gives a worker only a moment for its last heartbeat
+    reg.wait()
     body = report(reg)
     assert "80 done16 failed" in text(section(body, "Progress"))
     tips = [title.text for title in section(body, "Workers and chunks").iter("title")]
@@ -31,8 +35,10 @@ def test_the_report_tells_how_a_run_went(reg):
     assert re.search(r"(\d{3} ms|[\d.]+ s) in your function", text(occupancy.find("svg")))
     assert rows(section(body, "Call times"))[1][:2] == ["fit", "96"]
     assert rows(section(body, "Memory and recycles"))[1][2:] == ["2", "finished"]
-    slowest = rows(section(body, "Slowest jobs"))[1]
-    assert (slowest[0], slowest[-1]) == ("7", "n=10, method='ols', rep=7")
+    # A busy machine can hold up any other call for as long as job 7 sleeps.
+    slow = reg.reduce("SELECT job_id::TEXT AS id FROM jobs WHERE job_seconds >= 0.4 ORDER BY job_seconds DESC")["id"]
+    slowest = {row[0]: row[-1] for row in rows(section(body, "Slowest jobs"))[1 : 1 + len(slow)]}
+    assert list(slowest) == slow and slowest["7"] == "n=10, method='ols', rep=7"
     _, cause = rows(section(body, "Failures by cause"))
     assert cause[:3] == ["16", "fit", "exception"] and "no convergence in replicate 0" in cause[4]
     method, n, rep = map(rows, section(body, "Failures by argument").iter("table"))
@@ -50,7 +56,8 @@ def test_the_timeline_shows_splits_and_idle_time(reg):
         while n == 0 and not os.path.exists("began-19"):  # only another worker can get there
             time.sleep(0.02)
 
-    reg.map(slow, range(40)).submit(2, workers=2).wait(60)
+    with reg.workers(2):  # warm ones, since any other leaves if its request for work is not answered soon
+        reg.map(slow, range(40)).submit(2).wait(60)
     timeline = section(report(reg), "Workers and chunks")
     tips = [title.text.partition(",")[0] for title in timeline.iter("title")]
     assert {"chunk 0 of slow", "chunk 1 of slow", "part of chunk 0 of slow", "split"} <= set(tips)

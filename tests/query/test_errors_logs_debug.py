@@ -7,6 +7,7 @@ import time
 import traceback
 
 import pytest
+from faults.kit import workers_end
 from support import bytes_stored, configure, files_in
 
 from registry import current_job, grid
@@ -37,6 +38,7 @@ def test_errors_are_grouped_by_type_and_place_not_by_message(reg):
 def test_many_identical_failures_stay_small(reg):
     reg.map(lambda n: 1 / 0, range(20_000)).submit(2, workers=1).wait()
     assert reg.errors()["count"] == [20_000]
+    workers_end()
     reg.clean(older_than=0)
     assert bytes_stored("reg") < 60 * 20_000  # a traceback has 270 bytes
 
@@ -91,6 +93,7 @@ def draws(n, rep):
 
 def test_debug_replays_the_draws_and_raises_from_the_users_frame(reg):
     reg.map(draws, grid(n=[1, 2], rep=range(2)), seed=5).submit(1).wait()
+    workers_end()
     before = files_in("reg")
     assert reg.debug(1) == reg.result(1) != reg.result(0)
     with pytest.raises(ArithmeticError) as raised:

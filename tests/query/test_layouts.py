@@ -57,7 +57,9 @@ def test_a_long_list_repeats_only_what_can_be_grouped_by(reg):
 
 @pytest.mark.parametrize("chunks", [1, 60])
 def test_times_and_chunks_in_runs_are_those_that_sync_writes_out(reg, chunks):
-    reg.map(lambda x: x, range(300_000)).submit(chunks=chunks, workers=1).wait()
+    # What has been flushed has no runs, and a young worker flushes within half a second. Its age is its shell's.
+    unhurried = {"flush_interval": 300, "resources": {"setup": "SECONDS=600"}}
+    reg.map(lambda x: x, range(300_000)).submit(chunks=chunks, workers=1, **unhurried).wait()
     assert any("job_started" not in columns for columns in stored_columns())
     reg.where("x % 50000 = 7").reset()
     query = "SELECT job_id, job_started::TEXT, job_seconds, job_chunk, job_host FROM jobs WHERE job_state = 'done'"

@@ -11,6 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from faults.kit import workers_end
 from support import bytes_stored, configure, until
 
 from registry import IncompleteError, Registry, RegistryError, grid
@@ -86,7 +87,8 @@ def test_an_answer_never_drops_failures_silently(reg):
 
 def test_partial_reads_live_buffers_and_a_subset_waits_for_itself_only(reg, tmp_path):
     def stalls(x):
-        time.sleep(0.06 if x == 4 else 0)  # quick calls may wait behind one that blocks; a slow one does not
+        # No call is quick enough to share a burst with the one that blocks, and 4 is slow enough for a hand-over.
+        time.sleep(0.06 if x == 4 else 0.002)
         while x == 5 and not (tmp_path / "go").exists():
             time.sleep(0.01)
         return {"y": x}
@@ -237,6 +239,7 @@ def test_large_arguments_are_stored_once_and_still_show_in_results(reg):
     texts = [os.urandom(100_000).hex(), "short"]
     jobs = reg.map(lambda text, rep: len(text), grid(text=texts, rep=range(200)), name="f").submit(chunks=10)
     assert jobs.reduce("bool_and(length(text) = result) AND count(*) = 400").item()
+    workers_end()
     assert bytes_stored("reg") < 2 * len(texts[0])
 
 
