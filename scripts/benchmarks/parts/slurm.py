@@ -1,4 +1,4 @@
-"""A run on a real Slurm."""
+"""A run on the Slurm that `sbatch` reaches, such as one from tests/services/slurm.sh."""
 
 from measure import measure
 
