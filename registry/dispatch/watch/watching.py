@@ -162,8 +162,9 @@ class Watch:
             run = snapshot.runs[pool]
             with self._lock:
                 health = self._monitor(snapshot, pool).assess(run, [run], eager=False)[pool]
-            if _if_unchanged(health, self._store.snapshot(), pool):
-                self._replace(situation_of(snapshot, run, health))
+            if health.ended and not _if_unchanged(health, self._store.snapshot(), pool):
+                return  # a launch whose ids were recorded since the snapshot only looks lost
+            self._replace(situation_of(snapshot, run, health))
 
     def _replace(self, situation: Situation) -> bool:
         """Launch the missing workers, if it is time to. True if none is to come."""
