@@ -5,9 +5,9 @@ import sys
 import uuid
 
 import pytest
+from faults.kit import workers_end
 from services.nobody import python_for_nobody
 from services.study import Study
-from support import until, worker_processes
 
 SCRIPT = """
 import json, os, sys
@@ -53,7 +53,7 @@ def test_a_registry_on_s3_gets_its_secret_through_the_environment_alone(site, st
     url = f"s3://testbed/{uuid.uuid4().hex}"
     assert run_script(study, url) == 3 * sum(range(1000))
 
-    until(lambda: not worker_processes())  # one that leaves deletes its request for work
+    workers_end()  # one that leaves deletes its request for work
     store = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=s3.env["AWS_ENDPOINT_URL"], skip_instance_cache=True)
     files = store.cat(store.find(url))
     assert files

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from faults.kit import workers_end
 from support import command_of, configure, counts, run_script, until, worker_processes
 
 from registry import Registry
@@ -128,7 +129,7 @@ def test_jobs_are_not_lost_while_it_is_on_its_way_and_a_driver_need_not_wait_for
     with scheduler.queue.state() as state:
         state["tasks"][-1]["begin"] = 1e12
     kill_workers(scheduler)
-    until(lambda: not worker_processes())
+    workers_end()
     assert Registry("reg").status().lost == 0
     Path("go").touch()
     assert list(jobs.results()) == [7]
@@ -207,6 +208,6 @@ def test_it_works_with_a_backend_of_the_users_own_and_hands_on_the_submitters_en
     first, second = Path("seen").read_text().splitlines()
     assert (first, first.split()[:2]) == (second, ["hunter-two", "+"])
     assert counts(Registry("reg").status()) == {"done": 1}
-    until(lambda: not worker_processes())  # till then, temporary files come and go
+    workers_end()  # till then, temporary files come and go
     for folder, _, names in os.walk("reg"):
         assert not any(b"hunter-two" in Path(folder, name).read_bytes() for name in names)

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from faults.kit import kill
+from faults.kit import kill, workers_end
 from support import ROOT, counts, run_python, until, worker_processes, write_script
 
 from registry import Registry, RegistryError
@@ -138,7 +138,7 @@ def test_a_script_that_finds_all_done_recomputes_nothing_and_writes_only_once(ol
     Path("go").touch()
     whole = f"{SUBMIT}; print(reg['fit'].reduce('count(*)').item(), list(reg['total'].results()))"
     old(study, whole)
-    until(lambda: not worker_processes())
+    workers_end()
     assert run_python(study, whole).stdout == "4 [5, 2]\n"
     before = contents()
     assert run_python(study, whole).stdout == "4 [5, 2]\n"
@@ -257,7 +257,7 @@ def test_a_run_that_is_live_during_the_upgrade_loses_no_record_and_counts_none_t
         Path("go").touch()
     reg["triple"].submit(workers=4)  # new workers, beside the old ones for as long as those last
     assert counts(reg["triple"].wait()) == {"done": 400}
-    until(lambda: not worker_processes())
+    workers_end()
 
     assert reg["triple"].reduce("count(*), sum(result)").to_pylist()[0] == {"count_star()": 400, "sum(result)": 239_400}
     assert list(reg["triple"].results()) == [3 * x for x in range(400)]
@@ -273,7 +273,7 @@ def test_a_live_run_is_copied_in_its_format_and_can_be_cancelled(old, study):
     assert old("-c", "from registry import Registry; print(len(Registry('copy').jobs))").stdout == "4\n"
 
     reg.cancel()
-    until(lambda: not worker_processes())
+    workers_end()
     reg.copy_to("copy")
     assert (marker("copy")["format"], counts(Registry("copy").status())) == (2, {"done": 1, "cancelled": 3})
 
@@ -287,7 +287,7 @@ def test_new_workers_finish_a_run_of_format_1(old, study, worker):
         reg.map(abs, [1])
     else:
         kill(worker_processes())
-    until(lambda: not worker_processes())  # a running one stops by itself, when it meets the upgrade
+    workers_end()  # a running one stops by itself, when it meets the upgrade
     Path("go").touch()
     assert_finished_once(reg, study)
 
